@@ -1,0 +1,106 @@
+//! The open calls of a thread, goroutine or fiber. The daemon can read them from their map.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+/// Calls nested deeper than this are counted but not recorded. A context then fits 8 KiB.
+pub const MAX_DEPTH: usize = 160;
+/// Threads, goroutines and fibers at one time. Events of further ones are counted as lost.
+pub const MAX_CONTEXTS: u32 = 32_768;
+
+/// A thread is `(pid, tid, 0)`, a goroutine or fiber `(pid, 0, address)`, and a CPU's interrupts
+/// `(0, 0, cpu + 1)`. Ids are those of the initial PID namespace.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable, KnownLayout)]
+pub struct ContextKey {
+    pub pid: u32,
+    pub tid: u32,
+    pub fiber: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+pub struct Frame {
+    /// Where the return address is. It falls as calls nest.
+    pub position: u64,
+    pub start_ns: u64,
+    /// [`Context::probe_ns`] at entry.
+    pub probe_mark: u64,
+    /// Its low half. While the stack still holds it, the call has not been left.
+    pub return_address: u32,
+    pub function: u32,
+    /// The function's epoch at entry.
+    pub epoch: u32,
+    pub flags: u32,
+}
+
+impl Frame {
+    /// The entry is in the trace.
+    pub const RECORDED: u32 = 1;
+    /// A return probe will report the exit.
+    pub const TRAMPOLINE: u32 = 2;
+    pub const KERNEL: u32 = 4;
+    /// It has jumped to a probed function, and ends when that does.
+    pub const TAIL_CALLED: u32 = 8;
+    /// It has reached a `.part` clone.
+    pub const IN_PART: u32 = 16;
+
+    #[inline(always)]
+    pub const fn has(&self, flags: u32) -> bool {
+        self.flags & flags != 0
+    }
+}
+
+/// The hit that is being handled. On the BPF stack the verifier would track these values, and check the
+/// rest of the program once for each combination.
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+pub struct Moment {
+    /// A [`crate::site::Site`].
+    pub site: u64,
+    pub time_ns: u64,
+    /// See [`Frame::position`].
+    pub position: u64,
+    /// Added to a position, gives its address. Not zero for Go, whose stacks move.
+    pub stack_base: u64,
+    /// [`Context::probe_ns`] before the hit.
+    pub probe_mark: u64,
+    pub cost_ns: u32,
+    pub tid: u32,
+    /// How the call ends, if this is an exit that is taken; otherwise [`Self::NO_EXIT`].
+    pub end: u32,
+    /// The call got a frame.
+    pub is_framed: u32,
+}
+
+impl Moment {
+    pub const NO_EXIT: u32 = u32::MAX;
+}
+
+#[repr(C)]
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+pub struct Context {
+    pub key: ContextKey,
+    pub moment: Moment,
+    pub serial: u32,
+    /// The daemon has been told of this context.
+    pub announced: u32,
+    /// A program is at work on this thread, so one that interrupts it must keep off.
+    pub busy: u32,
+    /// The thread's id as the tracer sees it.
+    pub tid: u32,
+    /// The thread's last entry, to drop the second hit while two links overlap.
+    pub last_entry: u64,
+    pub last_generation: u32,
+    /// The working value of a walk over the frames; kept here, the verifier does not track it.
+    pub keep: u32,
+    /// The stack of the fiber that the thread last ran, and of the one it is switching to.
+    pub fiber_low: u64,
+    pub fiber_size: u64,
+    pub next_fiber_low: u64,
+    pub next_fiber_size: u64,
+    /// The calibrated cost of every hit so far.
+    pub probe_ns: u64,
+    pub depth: u32,
+    pub recorded_depth: u32,
+    pub frames: [Frame; MAX_DEPTH],
+}

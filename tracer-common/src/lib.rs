@@ -1,0 +1,21 @@
+//! The ABI between tracer's kernel half and its daemon, and the decisions that the kernel half makes.
+//!
+//! Both halves are built from one tree, so nothing here is versioned or stable.
+
+#![cfg_attr(not(test), no_std)]
+#![cfg_attr(target_arch = "bpf", feature(core_intrinsics), expect(internal_features, reason = "BPF atomics"))]
+
+pub mod context;
+pub mod filter;
+pub mod id;
+pub mod record;
+pub mod sample;
+pub mod shared;
+pub mod site;
+pub mod tables;
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+}

@@ -1,0 +1,151 @@
+//! What a probed instruction means, packed into its link's cookie.
+
+/// How the end of a call is seen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// It is not: the call is a point event.
+    Unseen = 1,
+    /// By probes on the function's own exits.
+    Sites = 2,
+    /// By a return probe: a trampoline, a kretprobe or fexit.
+    Trampoline = 3,
+}
+
+/// The cookie. From bit 0: function (22), ending (2; zero if the site is no entry), flags (7),
+/// generation (6), and then either an entry's stack offset (27) or a tail call's condition (5) and callee (22).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Site(pub u64);
+
+const FUNCTION_MASK: u64 = (1 << 22) - 1;
+const GENERATIONS: u32 = 64;
+const DETAIL: u32 = 37;
+
+impl Site {
+    /// A `ret`.
+    pub const RETURN: u64 = 1 << 24;
+    /// A jump out of the function.
+    pub const TAIL_CALL: u64 = 1 << 25;
+    /// The kernel single-steps this instruction, which costs several times more than emulating it.
+    pub const STEPPED: u64 = 1 << 26;
+    /// Go code: `r14` holds the goroutine.
+    pub const GO: u64 = 1 << 27;
+    /// The entry of a `.part` clone, which may continue a call that has begun.
+    pub const PART: u64 = 1 << 28;
+    /// A call of `swapcontext`.
+    pub const SWAP_CONTEXT: u64 = 1 << 29;
+    /// A call of `setcontext`.
+    pub const SET_CONTEXT: u64 = 1 << 30;
+
+    pub const fn with(self, flags: u64) -> Self {
+        Self(self.0 | flags)
+    }
+
+    pub const fn has(self, flags: u64) -> bool {
+        self.0 & flags != 0
+    }
+
+    pub const fn with_function(self, function: u32) -> Self {
+        self.with(function as u64 & FUNCTION_MASK)
+    }
+
+    pub const fn function(self) -> u32 {
+        (self.0 & FUNCTION_MASK) as u32
+    }
+
+    /// An entry, `stack_offset` bytes below the return address.
+    pub const fn with_entry(self, ending: Ending, stack_offset: u32) -> Self {
+        self.with((ending as u64) << 22 | (stack_offset as u64) << DETAIL)
+    }
+
+    /// The same site, reduced to its exit.
+    pub const fn without_entry(self) -> Self {
+        Self(self.0 & !(3 << 22))
+    }
+
+    pub const fn is_entry(self) -> bool {
+        self.has(3 << 22)
+    }
+
+    pub const fn is_exit(self) -> bool {
+        self.has(Self::RETURN | Self::TAIL_CALL)
+    }
+
+    pub const fn ends_by(self, ending: Ending) -> bool {
+        (self.0 >> 22) & 3 == ending as u64
+    }
+
+    pub const fn stack_offset(self) -> u64 {
+        if self.has(Self::TAIL_CALL) { 0 } else { self.0 >> DETAIL }
+    }
+
+    /// A tail call. `condition` is the low nibble of a conditional jump's opcode; `callee` is 0 if not probed.
+    pub const fn with_tail_call(self, condition: Option<u8>, callee: u32) -> Self {
+        let condition = match condition {
+            Some(nibble) => 16 | nibble as u64,
+            None => 0,
+        };
+        self.with(Self::TAIL_CALL | (condition | (callee as u64) << 5) << DETAIL)
+    }
+
+    pub const fn callee(self) -> u32 {
+        (self.0 >> (DETAIL + 5)) as u32
+    }
+
+    /// Whether a tail call's jump is taken, given the flags register. Branch-free, for the verifier's sake.
+    #[inline(always)]
+    pub const fn jump_is_taken(self, flags: u64) -> bool {
+        let condition = (self.0 >> DETAIL) & 31;
+        let (carry, parity, zero) = (flags & 1, (flags >> 2) & 1, (flags >> 6) & 1);
+        let (sign, overflow) = ((flags >> 7) & 1, (flags >> 11) & 1);
+        let less = sign ^ overflow;
+        let tests = overflow
+            | carry << 1
+            | zero << 2
+            | (carry | zero) << 3
+            | sign << 4
+            | parity << 5
+            | less << 6
+            | (less | zero) << 7;
+        condition == 0 || ((tests >> ((condition >> 1) & 7)) ^ condition) & 1 == 1
+    }
+
+    pub const fn with_generation(self, generation: u32) -> Self {
+        self.with(((generation % GENERATIONS) as u64) << 31)
+    }
+
+    /// The generation of the link that fired, given the function's newest.
+    pub const fn generation(self, newest: u32) -> u32 {
+        newest.wrapping_sub(newest.wrapping_sub((self.0 >> 31) as u32) % GENERATIONS)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn reference_jump(nibble: u8, flags: u64) -> bool {
+        let [carry, parity, zero, sign, overflow] = [0, 2, 6, 7, 11].map(|bit| flags >> bit & 1 == 1);
+        let less = sign != overflow;
+        let test = [overflow, carry, zero, carry || zero, sign, parity, less, less || zero];
+        test[usize::from(nibble / 2)] != (nibble % 2 == 1)
+    }
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded())]
+        #[test]
+        fn entries_keep_their_fields(function in 0..1u32 << 22, offset in 0..1u32 << 27, made in 0..9999u32, age in 0..64u32) {
+            let site = Site(Site::GO).with_function(function).with_entry(Ending::Sites, offset).with_generation(made);
+            assert_eq!((site.function(), site.stack_offset()), (function, u64::from(offset)));
+            assert_eq!(site.generation(made + age), made);
+            assert!(site.ends_by(Ending::Sites) && site.has(Site::GO) && !site.is_exit());
+            assert!(!site.without_entry().is_entry());
+        }
+
+        #[test]
+        fn tail_calls_follow_the_processor(nibble in 0..16u8, flags in 0..4096u64, callee in 0..1u32 << 22) {
+            let site = Site::default().with_tail_call(Some(nibble), callee);
+            assert_eq!((site.jump_is_taken(flags), site.callee()), (reference_jump(nibble, flags), callee));
+            assert!(Site::default().with_tail_call(None, callee).jump_is_taken(flags));
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! Settings and counters, in maps that the daemon has mapped into its own memory.
+
+use crate::shared::Shared;
+
+/// The slot of the tracer's own calibration stubs. Probed functions start after it.
+pub const CALIBRATION_FUNCTION: u32 = 0;
+pub const MAX_PROCESSES: u32 = 32_768;
+pub const MAX_CGROUP_PATH: usize = 256;
+
+/// Values of [`Settings::scope`].
+pub mod scope {
+    pub const EVERYTHING: u32 = 0;
+    /// The processes that are [`super::membership::MEMBER`]s.
+    pub const PROCESS: u32 = 1;
+    /// Likewise, and their children become members.
+    pub const FAMILY: u32 = 2;
+    pub const COMM: u32 = 3;
+    pub const CGROUP: u32 = 4;
+}
+
+/// Values of the process map.
+pub mod membership {
+    /// In scope, and its life is recorded.
+    pub const MEMBER: u32 = 1;
+    /// A launched command: a member from its `exec` on.
+    pub const AWAITING_EXEC: u32 = 2;
+    /// Out of scope but slowed by the probes, so its CPU time counts toward the budget.
+    pub const BYSTANDER: u32 = 3;
+}
+
+/// What one hit costs the thread that makes it, in nanoseconds.
+#[repr(C)]
+#[derive(Default)]
+pub struct Costs {
+    pub emulated: Shared<u32>,
+    pub stepped: Shared<u32>,
+    pub trampoline: Shared<u32>,
+    pub kernel: Shared<u32>,
+    /// On top of those, for writing a record.
+    pub record: Shared<u32>,
+}
+
+macro_rules! kernel_layout {
+    ($($field:ident = $path:literal,)*) => {
+        /// Offsets into the running kernel's structures.
+        #[repr(C)]
+        #[derive(Default)]
+        pub struct KernelLayout {
+            $(pub $field: Shared<u32>,)*
+        }
+
+        impl KernelLayout {
+            /// Each field, with the `structure.member` path that BTF knows it by.
+            pub fn fields(&self) -> impl Iterator<Item = (&Shared<u32>, &'static str)> {
+                [$((&self.$field, $path),)*].into_iter()
+            }
+        }
+    };
+}
+
+kernel_layout! {
+    task_tid = "task_struct.pid",
+    task_tgid = "task_struct.tgid",
+    task_leader = "task_struct.group_leader",
+    task_ids = "task_struct.thread_pid",
+    task_comm = "task_struct.comm",
+    task_start = "task_struct.start_time",
+    task_exit_code = "task_struct.exit_code",
+    task_signal = "task_struct.signal",
+    task_stack = "task_struct.stack",
+    task_runtime = "task_struct.se.sum_exec_runtime",
+    signal_live = "signal_struct.live",
+    ids_level = "pid.level",
+    ids_numbers = "pid.numbers",
+    cgroup_node = "cgroup.kn",
+    cgroup_root = "cgroup.root",
+    root_hierarchy = "cgroup_root.hierarchy_id",
+    node_id = "kernfs_node.id",
+}
+
+#[repr(C)]
+pub struct Settings {
+    /// While zero, no call is counted or recorded.
+    pub running: Shared<u32>,
+    pub filter_bank: Shared<u32>,
+    pub scope: Shared<u32>,
+    /// The tracer's two processes, whose own work is not traced.
+    pub daemon_pid: Shared<u32>,
+    pub guardian_pid: Shared<u32>,
+    /// The tracer's PID namespace, which the kernel half learns during calibration.
+    pub namespace_level: Shared<u32>,
+    pub namespace: Shared<u64>,
+    pub comm: [Shared<u64>; 2],
+    pub cgroup_id: Shared<u64>,
+    pub cgroup_level: Shared<u32>,
+    pub costs: Costs,
+    pub layout: KernelLayout,
+    pub cgroup_path: [Shared<u8>; MAX_CGROUP_PATH],
+    /// Events that found no room in a ring or a table.
+    pub lost: Shared<u64>,
+    /// Exits that the kernel never reported.
+    pub missed_returns: Shared<u64>,
+    /// Calls not recorded because they nest too deep.
+    pub too_deep: Shared<u64>,
+    pub contexts_made: Shared<u64>,
+}
+
+/// One function's entry in the function map.
+#[repr(C)]
+#[derive(Default)]
+pub struct Function {
+    /// A [`crate::id::FunctionId`].
+    pub id: Shared<u64>,
+    /// Calls that were in scope and passed the filters, recorded or not.
+    pub calls: Shared<u64>,
+    /// The calibrated cost of all hits on its sites, by anyone.
+    pub spent_ns: Shared<u64>,
+    /// The daemon is woken when `spent_ns` reaches this. Zero is never.
+    pub alarm_ns: Shared<u64>,
+    /// A [`crate::sample::Rate`].
+    pub rate: Shared<u32>,
+    pub flags: Shared<u32>,
+    /// Counts the links that have held the function.
+    pub generation: Shared<u32>,
+    /// Counts the times its exits were disarmed. A frame of an older epoch will see no exit.
+    pub epoch: Shared<u32>,
+}
+
+impl Function {
+    pub const ARMED: u32 = 1;
+    /// One call can pass several entries (a loop to the start, or a clone), so even unrecorded calls keep a frame.
+    pub const REENTERS: u32 = 2;
+    /// Calls are recorded as point events, even if they keep a frame.
+    pub const POINTS: u32 = 4;
+
+    #[inline(always)]
+    pub fn has(&self, flags: u32) -> bool {
+        self.flags.get() & flags != 0
+    }
+}

@@ -1,0 +1,43 @@
+//! Finds the context that a call nests in.
+
+use aya_ebpf::bindings::BPF_NOEXIST;
+use aya_ebpf::helpers::bpf_get_current_pid_tgid;
+use tracer_common::context::{Context, ContextKey};
+use tracer_common::tables::Settings;
+
+use super::maps::{BLANK_CONTEXT, CONTEXTS};
+use super::task::Task;
+
+#[inline(always)]
+pub fn thread_key() -> ContextKey {
+    let ids = bpf_get_current_pid_tgid();
+    ContextKey { pid: (ids >> 32) as u32, tid: ids as u32, fiber: 0 }
+}
+
+#[inline(always)]
+pub fn find(key: &ContextKey) -> Option<&'static mut Context> {
+    // SAFETY: map values stay allocated until the program ends, and only the thread that runs a
+    // context writes to it, under its `busy` flag.
+    CONTEXTS.get_ptr_mut(key).map(|context| unsafe { &mut *context })
+}
+
+#[inline(always)]
+pub fn find_or_create(settings: &Settings, key: &ContextKey) -> Option<&'static mut Context> {
+    find(key).or_else(|| {
+        create(settings, key);
+        find(key)
+    })
+}
+
+#[inline(never)]
+fn create(settings: &Settings, key: &ContextKey) {
+    let Some(blank) = BLANK_CONTEXT.get(0) else { return };
+    if let Err(error) = CONTEXTS.insert(key, blank, BPF_NOEXIST.into()) {
+        aya_log_ebpf::debug!((), "no room for a context: error {}", error);
+    }
+    if let Some(context) = find(key) {
+        context.key = *key;
+        context.serial = settings.contexts_made.add(1) as u32 + 1;
+        context.tid = if key.tid == 0 { 0 } else { Task::current().tid(settings) };
+    }
+}

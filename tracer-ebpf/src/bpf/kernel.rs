@@ -1,0 +1,92 @@
+//! The programs on kernel functions: kprobes, and fentry and fexit.
+
+use aya_ebpf::bindings::pt_regs;
+use tracer_common::context::{ContextKey, Moment};
+use tracer_common::record::end;
+use tracer_common::site::Site;
+
+use super::contexts;
+use super::helpers::{ProgramContext, cookie, cpu, current_task, now};
+use super::hit::{Hit, charge, lose_call, thread_in_scope};
+use super::maps::{FUNCTIONS, SETTINGS};
+use super::task::member;
+
+/// A task's kernel stack is this large, except with KASAN.
+const TASK_STACK_SIZE: u64 = 16 << 10;
+
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "kprobe/entry")]
+extern "C" fn kprobe_entry(registers: &mut pt_regs) -> u32 {
+    handle(core::ptr::from_mut(registers).cast(), registers.rsp, false)
+}
+
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "kretprobe/return")]
+extern "C" fn kprobe_return(registers: &mut pt_regs) -> u32 {
+    handle(core::ptr::from_mut(registers).cast(), registers.rsp - 8, true)
+}
+
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "fentry/entry")]
+extern "C" fn fentry(arguments: ProgramContext) -> u32 {
+    handle(arguments, address_of(arguments), false)
+}
+
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "fexit/return")]
+extern "C" fn fexit(arguments: ProgramContext) -> u32 {
+    handle(arguments, address_of(arguments), true)
+}
+
+/// The arguments lie on the stack, in the same place at entry and exit, so they serve as the position.
+/// A copy by the helper turns the pointer into a number that the verifier lets us compute with.
+#[inline(always)]
+fn address_of(arguments: ProgramContext) -> u64 {
+    super::helpers::read_kernel(core::ptr::from_ref(&arguments) as u64)
+}
+
+#[inline(always)]
+fn handle(program: ProgramContext, position: u64, returning: bool) -> u32 {
+    let site = Site(cookie(program));
+    let site = if returning { site.without_entry() } else { site };
+    let (Some(settings), Some(function)) = (SETTINGS.get(0), FUNCTIONS.get(site.function())) else {
+        return 0;
+    };
+    let cost_ns = settings.costs.kernel.get();
+    let Some(thread) = thread_in_scope(settings, function, site) else {
+        charge(function, site.function(), cost_ns.into());
+        return 0;
+    };
+    // Interrupts borrow whichever thread was running, and all idle threads have the id 0.
+    let task_stack: u64 = member(current_task(), &settings.layout.task_stack);
+    let context = if position.wrapping_sub(task_stack) >= TASK_STACK_SIZE || thread.key.tid == 0 {
+        contexts::find_or_create(settings, &ContextKey { pid: 0, tid: 0, fiber: u64::from(cpu()) + 1 })
+    } else if thread.busy != 0 {
+        // The tracer's own program made this call.
+        return 0;
+    } else {
+        Some(thread)
+    };
+    let Some(context) = context.filter(|context| context.busy == 0) else {
+        lose_call(settings, function, site);
+        return 0;
+    };
+    context.busy = 1;
+    let (time_ns, tid, end) =
+        (now(), context.tid, if returning { end::RETURN.into() } else { Moment::NO_EXIT });
+    context.moment = Moment {
+        site: site.0,
+        time_ns,
+        position,
+        stack_base: 0,
+        probe_mark: 0,
+        cost_ns,
+        tid,
+        end,
+        is_framed: 0,
+    };
+    let hit = Hit { program, settings, function, context };
+    hit.handle();
+    hit.context().busy = 0;
+    0
+}

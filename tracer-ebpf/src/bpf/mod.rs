@@ -1,0 +1,23 @@
+mod call;
+mod contexts;
+mod emit;
+mod helpers;
+mod hit;
+mod kernel;
+mod lifecycle;
+mod maps;
+mod scope;
+mod stack;
+mod task;
+mod user;
+
+/// The kernel lends its tracing helpers only to programs under a GPL-compatible licence.
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // The verifier refuses an endless loop, so a program that could panic never loads.
+    loop {}
+}

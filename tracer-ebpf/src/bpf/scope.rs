@@ -1,0 +1,55 @@
+//! Whether the current thread is one that the user asked about.
+
+use aya_ebpf::bindings::BPF_NOEXIST;
+use aya_ebpf::helpers::generated::bpf_get_current_ancestor_cgroup_id;
+use tracer_common::tables::{Settings, membership, scope};
+
+use super::maps::PROCESSES;
+use super::task::{Task, member};
+
+#[inline(always)]
+pub fn membership_of(pid: u32) -> u32 {
+    // SAFETY: map values stay allocated until the program ends.
+    unsafe { PROCESSES.get(pid) }.copied().unwrap_or(0)
+}
+
+/// The part of the scope that can change during a thread's life, so it is checked on each hit.
+#[inline(always)]
+pub fn still_holds(settings: &Settings) -> bool {
+    match settings.scope.get() {
+        scope::COMM => {
+            let name: [u64; 2] = member(Task::current().leader(settings).0, &settings.layout.task_comm);
+            (name[0] ^ settings.comm[0].get()) | (name[1] ^ settings.comm[1].get()) == 0
+        }
+        scope::CGROUP => {
+            // SAFETY: the helper takes any level.
+            let id = unsafe { bpf_get_current_ancestor_cgroup_id(settings.cgroup_level.get() as i32) };
+            id != 0 && id == settings.cgroup_id.get()
+        }
+        _ => true,
+    }
+}
+
+/// Decides on a thread that has no context, and notes its process as a member or a bystander.
+#[inline(never)]
+pub fn admit(settings: &Settings, holds: bool) -> bool {
+    let pid = Task::current().pid(settings);
+    let hidden = pid == 0 && settings.namespace_level.get() != 0;
+    if hidden || pid == settings.daemon_pid.get() || pid == settings.guardian_pid.get() {
+        return false;
+    }
+    let known = membership_of(pid);
+    let listed_only = matches!(settings.scope.get(), scope::PROCESS | scope::FAMILY);
+    if !holds || (listed_only && known != membership::MEMBER) {
+        if known == 0 {
+            // A full table only leaves the process out of the budget.
+            let _ = PROCESSES.insert(pid, membership::BYSTANDER, BPF_NOEXIST.into());
+        }
+        return false;
+    }
+    if known != membership::MEMBER {
+        // A full table only leaves the process's exit unrecorded.
+        let _ = PROCESSES.insert(pid, membership::MEMBER, 0);
+    }
+    true
+}

@@ -1,0 +1,5 @@
+//! What can be worked out from events.
+
+mod statistics;
+
+pub use statistics::{Row, Statistics};

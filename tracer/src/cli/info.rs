@@ -1,0 +1,99 @@
+//! `tracer info`
+
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::output::{print_fields, print_json, settings_fields, size, timestamp};
+use super::reading::{Traces, read};
+use crate::model::{Event, Note, Settings};
+use crate::text::{counted, duration, grouped, some_of};
+
+const MAX_PROCESSES: usize = 10_000;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    traces: Traces,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    for (index, mut trace) in arguments.traces.open()?.into_iter().enumerate() {
+        let (mut settings, mut processes, mut gaps, mut ending) =
+            (Settings::default(), BTreeMap::new(), 0u64, None);
+        let summary = read(&mut trace, &mut |event: &Event| {
+            match event {
+                Event::Note(_, Note::Settings(newest)) | Event::Reminder(_, Note::Settings(newest)) => {
+                    settings.clone_from(newest)
+                }
+                Event::Note(_, Note::Process { pid, name, .. })
+                | Event::Reminder(_, Note::Process { pid, name, .. })
+                    if processes.len() < MAX_PROCESSES =>
+                {
+                    processes.insert(*pid, name.clone());
+                }
+                Event::Note(_, Note::Gap { .. }) => gaps += 1,
+                Event::Note(_, Note::Stop { reason }) => ending = Some(format!("stopped cleanly ({reason})")),
+                Event::Note(_, Note::Snapshot { condition, detail }) => {
+                    ending = Some(format!("goes on after the snapshot on {condition} {detail}"))
+                }
+                _ => {}
+            }
+            ControlFlow::Continue(())
+        })?;
+        let (collection, path) = (&summary.collection, &arguments.traces.paths[index]);
+        if arguments.traces.json {
+            let processes: Vec<_> =
+                processes.iter().map(|(pid, name)| json!({ "pid": pid, "name": name })).collect();
+            print_json(&json!({
+                "events": summary.events, "lost": summary.lost, "gaps": gaps, "wrapped": summary.wrapped, "complete": summary.complete,
+                "start": timestamp(summary.start_ns), "end": timestamp(summary.end_ns), "start_ns": summary.start_ns, "end_ns": summary.end_ns,
+                "name": collection.name, "host": collection.host, "kernel": collection.kernel, "files": summary.files, "bytes": summary.bytes,
+                "settings": settings, "processes": processes, "warnings": summary.warnings,
+            }))?;
+            continue;
+        }
+        let is_snapshot =
+            path.canonicalize().is_ok_and(|path| path.ancestors().any(|above| above.ends_with("snapshots")));
+        let ending = match ending {
+            Some(ending) if summary.complete || is_snapshot => ending,
+            _ if trace.is_live() => "still being recorded".to_owned(),
+            _ => "cut off: the recorder did not stop cleanly, or later files are missing".to_owned(),
+        };
+        let processes: Vec<_> = processes.iter().map(|(pid, name)| format!("{pid} {name}")).collect();
+        let head = [
+            (
+                "trace",
+                format!("{}: {} in {}", path.display(), size(summary.bytes), counted(summary.files, "file")),
+            ),
+            ("host", format!("{}, Linux {}", collection.host, collection.kernel)),
+            (
+                "start",
+                format!(
+                    "{}Z{}",
+                    &timestamp(summary.start_ns)[..23],
+                    if summary.wrapped { ", and what came before is gone" } else { "" }
+                ),
+            ),
+            ("length", duration(summary.end_ns.saturating_sub(summary.start_ns))),
+            ("end", ending),
+            (
+                "events",
+                format!(
+                    "{} recorded, {} lost, {}",
+                    grouped(summary.events),
+                    grouped(summary.lost),
+                    counted(gaps, "gap")
+                ),
+            ),
+            ("processes", some_of(&processes, 10)),
+        ];
+        print_fields(
+            head.into_iter()
+                .chain(settings_fields(&settings).into_iter().filter(|_| !settings.scope.is_empty())),
+        )?;
+    }
+    Ok(())
+}

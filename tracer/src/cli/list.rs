@@ -1,0 +1,80 @@
+//! `tracer list`
+
+use anyhow::Result;
+use serde_json::json;
+use tracer_common::site::Site;
+
+use super::output::{print_json, print_table};
+use super::select::{Processes, Select};
+use crate::plan::{Planned, Returns};
+use crate::text::{counted, grouped, say};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    select: Select,
+    #[command(flatten)]
+    processes: Processes,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    arguments.select.check_strays()?;
+    let plan = arguments.select.plan(&arguments.processes.search(&arguments.select)?, false)?;
+    let filters = arguments.select.filters();
+    let mut functions: Vec<(&Planned, bool)> =
+        plan.probed().map(|planned| (planned, filters.pass(&planned.function.name))).collect();
+    functions.sort_by_key(|(planned, _)| &planned.function.name);
+    if arguments.json {
+        let functions: Vec<_> =
+            functions.iter().map(|&(planned, selected)| to_json(planned, selected)).collect();
+        return Ok(print_json(&json!({ "functions": functions, "skipped": plan.skipped }))?);
+    }
+    let row = |&(planned, selected): &(&Planned, bool)| {
+        let returns = match planned.returns {
+            _ if !selected => {
+                return vec![planned.function.name.clone(), "-".into(), "-".into(), "filtered out".into()];
+            }
+            Returns::Trampoline => "trampoline",
+            Returns::Off => "off",
+            _ => "sites",
+        };
+        vec![
+            planned.function.name.clone(),
+            planned.sites.len().to_string(),
+            returns.into(),
+            planned.reason.clone(),
+        ]
+    };
+    let skipped = plan.skipped.iter().map(|skipped| {
+        vec![skipped.symbol.clone(), "-".into(), "-".into(), format!("skipped: {}", skipped.reason)]
+    });
+    print_table(&["NAME", ">SITES", "RETURNS", "WHY"], functions.iter().map(row).chain(skipped))?;
+    let selected = functions.iter().filter(|(_, selected)| *selected).count();
+    let files: String =
+        plan.objects.iter().map(|object| format!("\n  in {}", object.path.display())).collect();
+    say(format!(
+        "{} selected, {} filtered out, {} skipped{files}",
+        counted(selected, "function"),
+        grouped(functions.len() - selected),
+        grouped(plan.skipped.len())
+    ));
+    Ok(())
+}
+
+fn to_json(planned: &Planned, selected: bool) -> serde_json::Value {
+    let site = |planned: &crate::plan::PlannedSite| {
+        let site = planned.site;
+        let exit = [(Site::RETURN, "return"), (Site::TAIL_CALL, "tail_call")]
+            .into_iter()
+            .find(|(flag, _)| site.has(*flag));
+        json!({ "address": planned.address, "entry": site.is_entry(), "exit": exit.map(|(_, name)| name), "stepped": site.has(Site::STEPPED) })
+    };
+    let function = &planned.function;
+    json!({
+        "name": function.name, "symbol": function.symbol, "object": function.object, "file": function.file, "line": function.line,
+        "selected": selected, "returns": planned.returns, "reason": planned.reason, "sites": planned.sites.iter().map(site).collect::<Vec<_>>(),
+    })
+}

@@ -1,0 +1,136 @@
+//! The command line: a file for each verb. Nothing imports it, and it is no part of the library's API.
+
+mod ctl;
+mod info;
+mod list;
+mod output;
+mod print;
+mod ps;
+mod reading;
+mod record;
+mod report;
+mod rm;
+mod select;
+mod tree;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::text::say;
+
+/// An always-on function flight recorder for Linux
+#[derive(Parser)]
+#[command(version, max_term_width = 110, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    verb: Verb,
+    /// Show diagnostics, the kernel half's too
+    #[arg(short, long, global = true)]
+    verbose: bool,
+}
+
+const EXAMPLES: &str = "With options and no command, `record` is meant:
+  sudo tracer --probe libfoo:func --filter 'gui.*'
+  sudo tracer --probe 'libsqlite3:*' --overhead 2% -- sqlite3 my.db
+  sudo tracer ctl filter exclude 'gui.PreferencesForm.*'
+  tracer report";
+
+#[derive(Subcommand)]
+enum Verb {
+    /// Trace functions into a bounded set of files (needs root)
+    Record(Box<record::Arguments>),
+    /// Show what would be probed, under which name, and how
+    List(Box<list::Arguments>),
+    /// List the running collections
+    Ps(ps::Arguments),
+    /// Inspect or steer a running collection
+    Ctl(ctl::Arguments),
+    /// Describe a trace
+    Info(info::Arguments),
+    /// Show a trace's calls as a tree
+    Print(print::Arguments),
+    /// Sum up a trace by function
+    Report(report::Arguments),
+    /// Delete a stopped collection's files, and nothing else
+    Rm(rm::Arguments),
+}
+
+/// A mistake on the command line that clap cannot see. It exits with status 2.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Usage(String);
+
+fn usage(error: anyhow::Error) -> anyhow::Error {
+    Usage(format!("{error:#}")).into()
+}
+
+struct Diagnostics;
+
+impl log::Log for Diagnostics {
+    fn enabled(&self, metadata: &log::Metadata) -> bool {
+        metadata.target().starts_with("tracer")
+    }
+
+    fn log(&self, record: &log::Record) {
+        if self.enabled(record.metadata()) {
+            say(format!("[{}] {}", record.target(), record.args()));
+        }
+    }
+
+    fn flush(&self) {}
+}
+
+/// Runs the `tracer` command.
+pub fn main() -> ExitCode {
+    let cli = Cli::parse_from(with_verb(std::env::args_os().collect()));
+    if cli.verbose && log::set_logger(&Diagnostics).is_ok() {
+        log::set_max_level(log::LevelFilter::Debug);
+    }
+    let succeeded = |result: anyhow::Result<()>| result.map(|()| ExitCode::SUCCESS);
+    let result = match cli.verb {
+        Verb::Record(arguments) => record::run(*arguments),
+        Verb::List(arguments) => succeeded(list::run(*arguments)),
+        Verb::Ps(arguments) => succeeded(ps::run(&arguments)),
+        Verb::Ctl(arguments) => succeeded(ctl::run(arguments)),
+        Verb::Info(arguments) => succeeded(info::run(&arguments)),
+        Verb::Print(arguments) => succeeded(print::run(&arguments)),
+        Verb::Report(arguments) => succeeded(report::run(&arguments)),
+        Verb::Rm(arguments) => succeeded(rm::run(&arguments)),
+    };
+    result.unwrap_or_else(|error| {
+        if error
+            .downcast_ref::<std::io::Error>()
+            .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
+        {
+            return ExitCode::SUCCESS;
+        }
+        say(format!("error: {error:#}"));
+        ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+    })
+}
+
+/// Puts `record` before a command line that starts with one of its options.
+fn with_verb(mut words: Vec<OsString>) -> Vec<OsString> {
+    let first = words
+        .iter()
+        .skip(1)
+        .map(|word| word.to_string_lossy())
+        .find(|word| word != "-v" && word != "--verbose");
+    let is_own = |word: &str| {
+        ["-h", "--help", "-V", "--version"].contains(&word) || Cli::command().find_subcommand(word).is_some()
+    };
+    if first.is_some_and(|word| word.starts_with('-') && !is_own(&word)) {
+        words.insert(1, "record".into());
+    }
+    words
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_options_are_consistent() {
+        <super::Cli as clap::CommandFactory>::command().debug_assert();
+    }
+}

@@ -1,0 +1,92 @@
+//! Standard output: tables and JSON.
+
+use std::io::{self, BufWriter, Write};
+use std::time::{Duration, UNIX_EPOCH};
+
+use serde::Serialize;
+
+use crate::text::{escape, is_harmful};
+
+pub fn stdout() -> BufWriter<io::StdoutLock<'static>> {
+    BufWriter::with_capacity(1 << 16, io::stdout().lock())
+}
+
+/// Also escapes the characters that JSON allows and terminals act on.
+struct Guarded;
+
+impl serde_json::ser::Formatter for Guarded {
+    fn write_string_fragment<W: Write + ?Sized>(&mut self, writer: &mut W, fragment: &str) -> io::Result<()> {
+        if fragment.bytes().all(|byte| byte < 0x7f) {
+            return writer.write_all(fragment.as_bytes());
+        }
+        fragment.chars().try_for_each(|c| {
+            if is_harmful(c) { write!(writer, "\\u{:04x}", c as u32) } else { write!(writer, "{c}") }
+        })
+    }
+}
+
+pub fn write_json(out: &mut impl Write, value: &impl Serialize) -> io::Result<()> {
+    value.serialize(&mut serde_json::Serializer::with_formatter(&mut *out, Guarded))?;
+    out.write_all(b"\n")
+}
+
+pub fn print_json(value: &impl Serialize) -> io::Result<()> {
+    let mut out = stdout();
+    write_json(&mut out, value)?;
+    out.flush()
+}
+
+/// A heading that starts with `>` is of a column that is aligned to the right.
+pub fn print_table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> io::Result<()> {
+    let first = headings.iter().map(|heading| heading.trim_start_matches('>').to_owned()).collect();
+    let escaped = rows.into_iter().map(|row| row.iter().map(|cell| escape(cell).into_owned()).collect());
+    let lines: Vec<Vec<String>> =
+        [first].into_iter().filter(|_| !headings.concat().is_empty()).chain(escaped).collect();
+    // One very long name must not push every other line off the screen.
+    let widths: Vec<usize> = (0..headings.len())
+        .map(|column| lines.iter().map(|line| line[column].chars().count()).max().unwrap_or(0).min(60))
+        .collect();
+    let mut out = stdout();
+    for line in lines {
+        let cell =
+            |(column, text): (usize, &String)| match (headings[column].starts_with('>'), widths[column]) {
+                (true, width) => format!("{text:>width$}"),
+                (false, width) => format!("{text:width$}"),
+            };
+        writeln!(out, "{}", line.iter().enumerate().map(cell).collect::<Vec<_>>().join("  ").trim_end())?;
+    }
+    out.flush()
+}
+
+/// Labelled lines. Those without a value are left out.
+pub fn print_fields<'a>(fields: impl IntoIterator<Item = (&'a str, String)>) -> io::Result<()> {
+    print_table(
+        &["", ""],
+        fields
+            .into_iter()
+            .filter(|(_, value)| !value.is_empty())
+            .map(|(label, value)| vec![label.to_owned(), value]),
+    )
+}
+
+/// RFC 3339, in UTC.
+pub fn timestamp(time_ns: u64) -> String {
+    humantime::format_rfc3339_nanos(UNIX_EPOCH + Duration::from_nanos(time_ns)).to_string()
+}
+
+pub fn size(bytes: u64) -> String {
+    bytesize::ByteSize(bytes).display().iec().to_string()
+}
+
+/// The labelled lines that describe what a collection was asked to do.
+pub fn settings_fields(settings: &crate::Settings) -> [(&'static str, String); 6] {
+    let steering = &settings.steering;
+    [
+        ("scope", settings.scope.clone()),
+        ("probes", settings.probes.join("  ")),
+        ("filter", steering.filter.join("  ")),
+        ("exclude", steering.exclude.join("  ")),
+        ("sample", steering.sample.join("  ")),
+        ("budget", steering.overhead.map_or("off".to_owned(), crate::text::percent)),
+    ]
+}

@@ -1,0 +1,166 @@
+//! `tracer print`
+
+use std::io::{self, Write};
+use std::ops::ControlFlow;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use serde::Serialize;
+
+use super::Usage;
+use super::output::{stdout, write_json};
+use super::reading::{Traces, View};
+use super::tree::Tree;
+use crate::model::{Call, End, Event, Exit, Mode, Note};
+use crate::text::warn;
+
+const FOLLOW_INTERVAL: Duration = Duration::from_millis(200);
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    traces: Traces,
+    /// Go on printing until the collection ends
+    #[arg(short, long)]
+    follow: bool,
+    #[command(flatten)]
+    view: View,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    if arguments.follow && arguments.traces.paths.len() > 1 {
+        bail!(Usage("--follow takes one trace".to_owned()));
+    }
+    let mut out = stdout();
+    for mut trace in arguments.traces.open()? {
+        let (mut sieve, mut tree, mut warned) = (arguments.view.sieve(), Tree::default(), 0);
+        loop {
+            // Asked before the last look, so that nothing written in between is missed.
+            let goes_on = arguments.follow && trace.is_live();
+            if arguments.follow {
+                trace.refresh()?;
+            }
+            let mut written = Ok(());
+            let summary = trace.read(&mut |event: &Event| {
+                if sieve.passes(event) {
+                    written = if arguments.traces.json {
+                        write_event(&mut out, event)
+                    } else {
+                        tree.write(&mut out, event, &mut sieve)
+                    };
+                }
+                if written.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+            })?;
+            written?;
+            tree.flush(&mut out)?;
+            out.flush()?;
+            summary.warnings[std::mem::replace(&mut warned, summary.warnings.len())..].iter().for_each(warn);
+            if !goes_on {
+                break;
+            }
+            std::thread::sleep(FOLLOW_INTERVAL);
+        }
+    }
+    Ok(())
+}
+
+#[derive(Serialize)]
+struct CallLine<'a, T> {
+    kind: &'static str,
+    time_ns: u64,
+    pid: u32,
+    tid: u32,
+    name: &'a str,
+    depth: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ns_pid: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    fiber: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    file: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    line: Option<u32>,
+    #[serde(flatten)]
+    rest: T,
+}
+
+fn write_call(
+    out: &mut impl Write,
+    kind: &'static str,
+    time_ns: u64,
+    call: &Call,
+    rest: impl Serialize,
+) -> io::Result<()> {
+    let (function, context) = (call.function, call.context);
+    let (pid, ns_pid, fiber, file, line) =
+        (context.pid, context.ns_pid, context.fiber, function.file.as_deref(), function.line);
+    write_json(
+        out,
+        &CallLine {
+            kind,
+            time_ns,
+            pid,
+            tid: call.tid,
+            name: &function.name,
+            depth: call.depth(),
+            ns_pid,
+            fiber,
+            file,
+            line,
+            rest,
+        },
+    )
+}
+
+fn write_event(out: &mut impl Write, event: &Event) -> io::Result<()> {
+    #[derive(Default, Serialize)]
+    struct Start {
+        args: serde_json::Map<String, serde_json::Value>,
+    }
+    #[derive(Serialize)]
+    struct Finish {
+        duration_ns: u64,
+        probe_ns: u64,
+        ret: (),
+        end: End,
+    }
+    match *event {
+        Event::Enter(call) => write_call(out, "enter", call.start_ns, &call, Start::default()),
+        Event::Point(call) => write_call(out, "point", call.start_ns, &call, Start::default()),
+        Event::Open(call) => write_call(out, "open", call.start_ns, &call, ()),
+        Event::Exit(call, Exit { time_ns, end, probe_ns, duration_ns, .. }) => write_call(
+            out,
+            if end.is_seen() { "exit" } else { "abandoned" },
+            time_ns,
+            &call,
+            Finish { duration_ns, probe_ns, ret: (), end },
+        ),
+        Event::Tally(time_ns, function, tally)
+            if tally.changed && tally.throttled && tally.mode != Mode::Excluded =>
+        {
+            let line = serde_json::json!({ "kind": "throttle", "name": function.name, "mode": tally.mode, "interval": tally.interval });
+            write_other(out, time_ns, line)
+        }
+        Event::Note(time_ns, note) if *note != Note::Unknown => {
+            write_other(out, time_ns, serde_json::to_value(note)?)
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Every line has the same five fields, so that a script need not look before it reads them.
+fn write_other(out: &mut impl Write, time_ns: u64, mut line: serde_json::Value) -> io::Result<()> {
+    let name = ["text", "path", "cause", "condition", "kind"]
+        .iter()
+        .find_map(|field| line.get(field))
+        .cloned()
+        .unwrap_or_default();
+    if let Some(fields) = line.as_object_mut() {
+        for (field, default) in
+            [("time_ns", time_ns.into()), ("pid", 0.into()), ("tid", 0.into()), ("name", name)]
+        {
+            fields.entry(field).or_insert(default);
+        }
+    }
+    write_json(out, &line)
+}

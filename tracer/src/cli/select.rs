@@ -1,0 +1,188 @@
+//! The options that `record` and `list` share: which functions, and which processes.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+
+use super::Usage;
+use crate::daemon::Launched;
+use crate::plan::{self, Naming, Plan, Returns};
+use crate::spec::{Filters, MapRule, Pattern, ProbeSpec};
+use crate::symbols::locate::Search;
+use crate::symbols::processes::{Cgroup, Scope};
+use crate::text::{quoted, some_of, warn};
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Entries {
+    /// An instruction that the kernel emulates, where that is provably the same
+    Cheapest,
+    /// The function's first instruction
+    First,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Which functions")]
+pub struct Select {
+    /// OBJECT:FUNCTION, such as libfoo:func, './app:gui::*', ./app:0x1a2b0 or 'kernel:vfs_*'
+    #[arg(long = "probe", value_name = "SPEC", required = true)]
+    pub probes: Vec<ProbeSpec>,
+    /// Trace only functions that match: COMPONENT[.PACKAGE[.FUNCTION]], each with globs
+    #[arg(long, value_name = "PATTERN")]
+    filter: Vec<Pattern>,
+    /// Do not trace functions that match
+    #[arg(long, value_name = "PATTERN")]
+    exclude: Vec<Pattern>,
+    /// Put functions in a component, and perhaps a package; the first rule that matches holds
+    #[arg(long = "map", value_name = "COMPONENT[.PACKAGE]=SPEC")]
+    maps: Vec<MapRule>,
+    /// How C functions are named
+    #[arg(long, value_enum, default_value = "auto", ignore_case = true)]
+    naming: Naming,
+    /// Leave this leading namespace out of names
+    #[arg(long, value_name = "NAME")]
+    strip_namespace: Vec<String>,
+    /// Also look here for libraries
+    #[arg(long, value_name = "DIR")]
+    lib_path: Vec<PathBuf>,
+    /// Also look here for separate debug files
+    #[arg(long, value_name = "DIR")]
+    debug_dir: Vec<PathBuf>,
+    /// Start even if nothing is selected yet, or a library is still to be loaded
+    #[arg(long)]
+    allow_empty: bool,
+    /// How the end of a call is seen
+    #[arg(long, value_enum, default_value = "auto", ignore_case = true)]
+    returns: Returns,
+    /// Where entry probes go
+    #[arg(long, value_enum, default_value = "cheapest", ignore_case = true, hide_short_help = true)]
+    entries: Entries,
+    /// What an unquoted pattern may have been expanded to
+    #[arg(hide = true)]
+    strays: Vec<String>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Which processes (by default, all)")]
+pub struct Processes {
+    /// This process, with all its threads; the collection ends with it
+    #[arg(long, value_name = "N", group = "scope", group = "one_process", value_parser = clap::value_parser!(u32).range(1..1 << 31))]
+    pid: Option<u32>,
+    /// Also the descendants of --pid or of the command
+    #[arg(long, requires = "one_process")]
+    children: bool,
+    /// Processes of this name, across restarts
+    #[arg(long, value_name = "NAME", group = "scope")]
+    comm: Option<String>,
+    /// This systemd unit, across restarts
+    #[arg(long, value_name = "NAME", group = "scope")]
+    unit: Option<String>,
+    /// This cgroup and those below it, across restarts
+    #[arg(long, value_name = "PATH", group = "scope")]
+    cgroup: Option<PathBuf>,
+    /// Set a variable for the command (sudo drops most)
+    #[arg(long, value_name = "NAME=VALUE", requires = "command", value_parser = variable)]
+    pub env: Vec<(String, String)>,
+    /// A command to run, traced from its first instruction
+    #[arg(last = true, value_name = "CMD", group = "scope", group = "one_process")]
+    pub command: Vec<OsString>,
+}
+
+fn variable(text: &str) -> Result<(String, String)> {
+    let (name, value) =
+        text.split_once('=').filter(|(name, _)| !name.is_empty()).context("write NAME=VALUE")?;
+    Ok((name.to_owned(), value.to_owned()))
+}
+
+impl Processes {
+    /// For a command, the scope's process id is still to be filled in.
+    pub fn search(&self, select: &Select) -> Result<Search> {
+        let launch =
+            (!self.command.is_empty()).then(|| Launched::describe(&self.command, &self.env)).transpose()?;
+        let scope = match self {
+            Self { pid: Some(pid), children, .. } => Scope::of_pid(*pid, *children)?,
+            Self { comm: Some(name), .. } => Scope::of_comm(name),
+            Self { unit: Some(name), .. } => Scope::Cgroup(Cgroup::of_unit(name)?),
+            Self { cgroup: Some(path), .. } => Scope::Cgroup(Cgroup::at(path)?),
+            Self { children, .. } if launch.is_some() => Scope::Process { pid: 0, children: *children },
+            _ => Scope::Everything,
+        };
+        if matches!(scope, Scope::Comm(_) | Scope::Cgroup(_)) && scope.pids().is_empty() {
+            warn(format!("nothing is running in the scope yet ({scope})"));
+        }
+        Ok(Search { scope, is_before_exec: launch.is_some(), launch, lib_paths: select.lib_path.clone() })
+    }
+}
+
+impl Select {
+    pub fn filters(&self) -> Filters {
+        Filters { add: self.filter.clone(), subtract: self.exclude.clone() }
+    }
+
+    /// Refuses words that belong to no option.
+    pub fn check_strays(&self) -> Result<()> {
+        let Some(first) = self.strays.first() else { return Ok(()) };
+        let stem =
+            first.split_once('.').map(|(stem, _)| stem).filter(|_| std::path::Path::new(first).exists());
+        let has_same_stem = |stem: &&str| {
+            self.filter.iter().chain(&self.exclude).any(|pattern| pattern.to_string().starts_with(stem))
+        };
+        bail!(Usage(match stem.filter(has_same_stem) {
+            Some(stem) => format!(
+                "the shell expanded a pattern into file names ({})\n  quote it: '{stem}.*'",
+                some_of(&self.strays, 3)
+            ),
+            None => format!(
+                "unexpected `{first}`\n  a command to trace goes after `--`, and a pattern with `*` needs quotes"
+            ),
+        }))
+    }
+
+    /// With `insist`, it is an error if the filters leave nothing.
+    pub fn plan(&self, search: &Search, insist: bool) -> Result<Plan> {
+        let mut plan = Plan::new(plan::Options {
+            returns: self.returns,
+            naming: self.naming,
+            maps: self.maps.clone(),
+            stripped_namespaces: self.strip_namespace.clone(),
+            debug_dirs: self.debug_dir.clone(),
+            cheap_entries: self.entries == Entries::Cheapest,
+        });
+        for error in plan.add(&self.probes, &search.survey()).into_iter().filter_map(Result::err) {
+            if !self.allow_empty {
+                return Err(error);
+            }
+            warn(format!("{error:#}"));
+        }
+        let filters = self.filters();
+        match plan::check_selection(&plan, &self.probes, &filters, rerun) {
+            Err(error) if insist && !self.allow_empty => return Err(error),
+            Err(error) if !insist => warn(format!("{error:#}")),
+            _ => plan::unmatched(&plan, filters.patterns()).iter().for_each(warn),
+        }
+        for rule in &self.maps {
+            if !plan.probed().any(|planned| planned.function.name.split('.').next() == Some(&rule.component))
+            {
+                warn(format!("--map {}={} names no probed function", rule.component, rule.spec));
+            }
+        }
+        Ok(plan)
+    }
+}
+
+/// The command that was typed, with `words` in place of the word `old`, or else added to its options.
+pub fn rerun(old: Option<&str>, words: &str) -> String {
+    let typed: Vec<String> = std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
+    let end = typed.iter().position(|word| word == "--").unwrap_or(typed.len());
+    let mut line: Vec<String> = typed.iter().map(|word| quoted(word)).collect();
+    match typed[..end]
+        .iter()
+        .position(|word| old.is_some_and(|old| word == old || word.strip_prefix("--filter=") == Some(old)))
+    {
+        Some(place) if typed[place].starts_with("--filter=") => line[place] = format!("--filter {words}"),
+        Some(place) => words.clone_into(&mut line[place]),
+        None => line.insert(end, words.to_owned()),
+    }
+    let sudo = if std::env::var_os("SUDO_UID").is_some() { "sudo " } else { "" };
+    format!("{sudo}{}", line.into_iter().filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" "))
+}

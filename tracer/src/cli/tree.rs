@@ -1,0 +1,183 @@
+//! Events as an indented call tree.
+
+use std::collections::HashSet;
+use std::io::{self, Write};
+
+use super::output::{settings_fields, timestamp};
+use super::reading::Sieve;
+use crate::model::{Call, End, Event, GapCause, Mode, Note};
+use crate::text::{counted, duration, escape, grouped, quoted, signal_name};
+
+/// An entry that is held back, so that a call that makes no others takes one line.
+struct Held {
+    context: u32,
+    time_ns: u64,
+    who: String,
+    text: String,
+}
+
+#[derive(Default)]
+pub struct Tree {
+    held: Option<Held>,
+    has_begun: bool,
+    /// A reminder is shown only if what it repeats was not.
+    known_pids: HashSet<Option<u32>>,
+}
+
+impl Tree {
+    pub fn write(&mut self, out: &mut impl Write, event: &Event, sieve: &mut Sieve) -> io::Result<()> {
+        let mut indented = |call: &Call, mark: &str| {
+            let depth = call.callers().filter(|caller| sieve.shows(caller)).count();
+            format!("{}{mark}{}", "  ".repeat(depth), escape(&call.function.name))
+        };
+        match *event {
+            Event::Enter(call) => {
+                self.flush(out)?;
+                self.held = Some(Held {
+                    context: call.context.id,
+                    time_ns: call.start_ns,
+                    who: who(&call),
+                    text: indented(&call, ""),
+                });
+                Ok(())
+            }
+            Event::Point(call) => self.line(out, call.start_ns, &who(&call), "", &indented(&call, "")),
+            Event::Open(call) => {
+                self.line(out, call.start_ns, &who(&call), "", &(indented(&call, "") + " {  (still open)"))
+            }
+            Event::Exit(call, exit) => {
+                let remark = match exit.end {
+                    End::Return => "",
+                    End::Unwind => "  (unwound)",
+                    End::TailCall => "  (tail call)",
+                    End::Disarmed => "  (disarmed before it returned)",
+                    End::Lost => "  (its exit was lost)",
+                };
+                let took = if exit.end.is_seen() { duration(exit.duration_ns) } else { "?".to_owned() };
+                let held = self
+                    .held
+                    .take_if(|held| (held.context, held.time_ns) == (call.context.id, call.start_ns));
+                let (time_ns, text) = held
+                    .map_or_else(|| (exit.time_ns, indented(&call, "} ")), |held| (held.time_ns, held.text));
+                self.line(out, time_ns, &who(&call), &took, &(text + remark))
+            }
+            Event::Tally(time_ns, function, tally) if tally.changed && tally.throttled => match tally.mode {
+                Mode::Disarmed => self.aside(out, time_ns, &format!("budget: {} is disarmed", function.name)),
+                Mode::Thinned => self.aside(
+                    out,
+                    time_ns,
+                    &format!("budget: {} is sampled, 1 in {}", function.name, grouped(tally.interval)),
+                ),
+                Mode::Full => self.aside(out, time_ns, &format!("budget: {} is armed again", function.name)),
+                Mode::Excluded => Ok(()),
+            },
+            Event::Tally(..) => Ok(()),
+            Event::Note(time_ns, note) | Event::Reminder(time_ns, note) => {
+                let is_first = matches!(note, Note::Process { .. } | Note::Settings(_))
+                    && self.known_pids.insert(note.pid());
+                match describe(time_ns, note) {
+                    Some(text) if is_first || matches!(event, Event::Note(..)) => {
+                        self.aside(out, time_ns, &text)
+                    }
+                    _ => Ok(()),
+                }
+            }
+        }
+    }
+
+    pub fn flush(&mut self, out: &mut impl Write) -> io::Result<()> {
+        self.held
+            .take()
+            .map_or(Ok(()), |held| self.line(out, held.time_ns, &held.who, "", &(held.text + " {")))
+    }
+
+    fn aside(&mut self, out: &mut impl Write, time_ns: u64, text: &str) -> io::Result<()> {
+        self.line(out, time_ns, "", "", &format!("-- {}", escape(text)))
+    }
+
+    fn line(
+        &mut self,
+        out: &mut impl Write,
+        time_ns: u64,
+        who: &str,
+        took: &str,
+        text: &str,
+    ) -> io::Result<()> {
+        self.flush(out)?;
+        let time = timestamp(time_ns);
+        if !std::mem::replace(&mut self.has_begun, true) {
+            writeln!(
+                out,
+                "{:15} {:>8} {:>9}  FUNCTION",
+                format!("{} UTC", &time[..10]),
+                "THREAD",
+                "DURATION"
+            )?;
+        }
+        writeln!(out, "{} {who:>8} {took:>9}  {text}", &time[11..26])
+    }
+}
+
+/// A fiber or a goroutine is shown by its own number, since it moves between threads.
+fn who(call: &Call) -> String {
+    match call.context.fiber {
+        Some(_) => format!("f{}", call.context.id),
+        None if call.context.pid == 0 => {
+            call.context.name.replace("interrupts/", "irq").escape_default().to_string()
+        }
+        None => call.tid.to_string(),
+    }
+}
+
+fn describe(time_ns: u64, note: &Note) -> Option<String> {
+    Some(match note {
+        Note::Settings(settings) => {
+            let fields = settings_fields(settings).into_iter().filter(|(_, value)| !value.is_empty());
+            fields.map(|(label, value)| format!("{label}: {value}")).collect::<Vec<_>>().join("; ")
+        }
+        Note::Mark { text } => format!("mark: {text}"),
+        Note::Gap { cause, lost, since_ns, detail } => {
+            let (lost, span) = (counted(*lost, "event"), duration(time_ns.saturating_sub(*since_ns)));
+            match cause {
+                GapCause::Overflow => {
+                    format!("gap: {lost} lost in the last {span}, for want of room (see --ring-size)")
+                }
+                GapCause::MissedReturn => {
+                    format!("gap: {lost} lost, as the kernel ran out of return probes (see --kernel-attach)")
+                }
+                GapCause::TooDeep => format!("gap: {detail} nested too deep to record"),
+                GapCause::WriteError => format!("gap: {lost} lost in the last {span}: {detail}"),
+                GapCause::Unarmed => format!("gap: for up to {span}, {detail}"),
+                GapCause::Damage | GapCause::Unknown => format!("gap: {detail}"),
+            }
+        }
+        Note::Process { pid, name, command, exec, .. } => {
+            let command = if command.is_empty() {
+                name.clone()
+            } else {
+                command.iter().map(|word| quoted(word)).collect::<Vec<_>>().join(" ")
+            };
+            format!("process {pid} {}: {command}", if *exec { "runs" } else { "is" })
+        }
+        Note::Fork { pid, child, .. } => format!("process {pid} forked {child}"),
+        Note::Module { pid, path } => format!("process {pid} has loaded {path}"),
+        Note::ThreadName { tid, name, .. } => format!("thread {tid} is now named {name}"),
+        Note::Signal { tid, name, open_calls, .. } if open_calls.is_empty() => {
+            format!("thread {tid} took {name}")
+        }
+        Note::Signal { tid, name, open_calls, .. } => {
+            format!("thread {tid} took {name} in {}", open_calls.join(" > "))
+        }
+        Note::ProcessExit { pid, signal: Some(signal), .. } => {
+            format!("process {pid} died of {}", signal_name(*signal))
+        }
+        Note::ProcessExit { pid, status, .. } => {
+            format!("process {pid} exited with status {}", status.unwrap_or(0))
+        }
+        Note::Snapshot { condition, detail } => {
+            format!("snapshot on {condition}  {detail}").trim_end().to_owned()
+        }
+        Note::Stop { reason } => format!("stopped: {reason}"),
+        Note::Unknown => return None,
+    })
+}

@@ -1,0 +1,301 @@
+//! Turns the kernel's records into events, and keeps track of the contexts and processes that they are about.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::io::Read;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use tracer_common::context::ContextKey;
+use tracer_common::record::{Head, Lifecycle, end, kind};
+
+use crate::kernel::{Tables, cpu_time_of};
+use crate::model::{Consumer, Context, End, Event, Function, Note, Stack};
+use crate::symbols::processes::Mapping;
+use crate::text::signal_name;
+
+const MAX_COMMAND_LENGTH: u64 = 1024;
+const MAX_MODULES: usize = 1024;
+/// How many processes have their mappings read again in one sweep.
+const RESCANS_A_SWEEP: usize = 16;
+
+struct Tracked {
+    stack: Stack,
+    key: ContextKey,
+    /// The last sweep found it gone. Its last records may still have been on their way.
+    is_suspect: bool,
+}
+
+pub struct Process {
+    /// 0 until the kernel has said.
+    start_ns: u64,
+    /// A [`Note::Process`].
+    pub note: Note,
+    pub modules: BTreeSet<String>,
+    contexts: HashSet<u32>,
+    is_suspect: bool,
+}
+
+pub struct Assembler {
+    tables: Arc<Tables>,
+    /// By number.
+    pub functions: Vec<Function>,
+    contexts: FxHashMap<u32, Tracked>,
+    pub processes: BTreeMap<u32, Process>,
+    last_rescanned: u32,
+    /// Events of contexts that the daemon does not know.
+    pub orphans: u64,
+}
+
+/// The recorder takes every event, so its answer is not looked at.
+#[inline]
+fn send(out: &mut impl Consumer, event: &Event) {
+    let _ = out.event(event);
+}
+
+impl Assembler {
+    pub fn new(tables: Arc<Tables>) -> Self {
+        let (functions, contexts) = (vec![Function::default()], FxHashMap::default());
+        Self { tables, functions, contexts, processes: BTreeMap::new(), last_rescanned: 0, orphans: 0 }
+    }
+
+    pub fn stacks(&self) -> impl Iterator<Item = &Stack> {
+        self.contexts.values().map(|tracked| &tracked.stack).filter(|stack| !stack.calls.is_empty())
+    }
+
+    #[inline]
+    pub fn call(&mut self, head: &Head, out: &mut impl Consumer) {
+        let functions = &self.functions;
+        let Some(Tracked { stack, .. }) =
+            self.contexts.get_mut(&head.context).filter(|_| (head.function as usize) < functions.len())
+        else {
+            self.orphans += 1;
+            return;
+        };
+        stack.tid = head.tid;
+        let open_calls = usize::from(head.depth) + usize::from(head.kind == kind::EXIT);
+        close_down_to(stack, open_calls, functions, head.time_ns, End::Lost, out);
+        let event = match (head.kind, head.end) {
+            (kind::ENTER, _) => Some(stack.enter(functions, head.function, head.time_ns)),
+            (kind::POINT, _) => Some(stack.point(functions, head.function, head.time_ns)),
+            (_, end::RETURN) => stack.exit(functions, head.time_ns, End::Return, head.probe_ns),
+            (_, end::UNWIND) => stack.exit(functions, head.time_ns, End::Unwind, head.probe_ns),
+            (_, end::TAIL_CALL) => stack.exit(functions, head.time_ns, End::TailCall, head.probe_ns),
+            (_, end::DISARMED) => stack.exit(functions, head.time_ns, End::Disarmed, head.probe_ns),
+            _ => stack.exit(functions, head.time_ns, End::Lost, head.probe_ns),
+        };
+        event.iter().for_each(|event| send(out, event));
+    }
+
+    pub fn lifecycle(&mut self, time_ns: u64, record: &Lifecycle, out: &mut impl Consumer) {
+        let (pid, tid, serial, number) =
+            (record.pid, record.head.tid, record.head.context, record.number as i32);
+        let is_interrupt = record.head.kind == kind::CONTEXT && record.key.pid == 0;
+        let is_news = !matches!(record.head.kind, kind::THREAD_EXIT | kind::RENAME) && !is_interrupt;
+        if is_news && (record.head.kind != kind::PROCESS_EXIT || !self.processes.contains_key(&pid)) {
+            self.meet(time_ns, record, out);
+        }
+        let note = match record.head.kind {
+            kind::CONTEXT => return self.add_context(record, is_interrupt),
+            kind::THREAD_EXIT => return self.end_context(serial, time_ns, End::Unwind, out),
+            kind::RENAME => {
+                let name = name_of(&record.thread_name);
+                let Some(tracked) = self.contexts.get_mut(&serial) else { return };
+                tracked.stack.context.name.clone_from(&name);
+                Note::ThreadName { pid, tid, name }
+            }
+            kind::FORK => Note::Fork { pid, tid, child: number as u32 },
+            kind::FATAL_SIGNAL => {
+                // The thread may have been running a goroutine or a fiber: the one that it entered a call in last.
+                let running = self
+                    .stacks()
+                    .filter(|stack| stack.context.pid == pid && stack.tid == tid)
+                    .max_by_key(|stack| stack.calls.last().map(|call| call.start_ns));
+                let open_calls = running
+                    .iter()
+                    .flat_map(|stack| &stack.calls)
+                    .map(|call| self.functions[call.function as usize].name.clone())
+                    .collect();
+                Note::Signal { pid, tid, signal: number, name: signal_name(number), open_calls }
+            }
+            kind::PROCESS_EXIT => {
+                self.end_process(pid, time_ns, End::Unwind, out);
+                let signal = Some(number & 0x7f).filter(|&signal| signal != 0);
+                Note::ProcessExit { pid, status: signal.is_none().then_some(number >> 8 & 0xff), signal }
+            }
+            _ => return,
+        };
+        send(out, &Event::Note(time_ns, &note));
+    }
+
+    /// Records a process that is in scope, whether or not it ever hits a probe.
+    pub fn introduce(&mut self, time_ns: u64, pid: u32, out: &mut impl Consumer) {
+        if let (false, Some(name)) =
+            (self.processes.contains_key(&pid), crate::symbols::processes::name_of(pid))
+        {
+            let ids = procfs::process::Process::new(pid as i32)
+                .and_then(|process| process.status())
+                .ok()
+                .and_then(|status| status.nstgid);
+            let ns_pid = ids.and_then(|ids| Some(*ids.last()? as u32)).filter(|&ns_pid| ns_pid != pid);
+            self.add_process(
+                time_ns,
+                0,
+                Note::Process { pid, ns_pid, name, command: command_of(pid), exec: false },
+                out,
+            );
+        }
+    }
+
+    pub fn module(&mut self, time_ns: u64, pid: u32, path: String, out: &mut impl Consumer) {
+        if let Some(process) = self.processes.get_mut(&pid)
+            && process.modules.len() < MAX_MODULES
+            && process.modules.insert(path.clone())
+        {
+            send(out, &Event::Note(time_ns, &Note::Module { pid, path }));
+        }
+    }
+
+    /// Forgets what has ended without a word, because the record was lost; and looks for new modules.
+    pub fn sweep(&mut self, time_ns: u64, out: &mut impl Consumer) {
+        let alive: HashSet<ContextKey> = self.tables.context_keys().into_iter().collect();
+        let confirm =
+            |is_suspect: &mut bool, is_gone: bool| std::mem::replace(is_suspect, is_gone) && is_gone;
+        let gone: Vec<u32> = self
+            .contexts
+            .iter_mut()
+            .filter_map(|(serial, tracked)| {
+                confirm(&mut tracked.is_suspect, !alive.contains(&tracked.key)).then_some(*serial)
+            })
+            .collect();
+        gone.into_iter().for_each(|serial| self.end_context(serial, time_ns, End::Lost, out));
+        let gone: Vec<u32> = self
+            .processes
+            .iter_mut()
+            .filter_map(|(pid, process)| {
+                confirm(&mut process.is_suspect, cpu_time_of(*pid).is_none()).then_some(*pid)
+            })
+            .collect();
+        gone.into_iter().for_each(|pid| self.end_process(pid, time_ns, End::Lost, out));
+        // Goroutines that never recorded a call are known to the kernel alone.
+        let threaded: HashSet<u32> = alive.iter().filter(|key| key.tid != 0).map(|key| key.pid).collect();
+        let tracked: HashSet<ContextKey> = self.contexts.values().map(|tracked| tracked.key).collect();
+        alive
+            .iter()
+            .filter(|key| key.pid != 0 && !threaded.contains(&key.pid) && !tracked.contains(key))
+            .for_each(|key| self.tables.remove_context(key));
+
+        let in_turn = self
+            .processes
+            .range(self.last_rescanned + 1..)
+            .chain(self.processes.range(..=self.last_rescanned));
+        for pid in in_turn.map(|(pid, _)| *pid).take(RESCANS_A_SWEEP).collect::<Vec<_>>() {
+            self.last_rescanned = pid;
+            self.scan_modules(time_ns, pid, out);
+        }
+    }
+
+    /// Makes sure that the record's process is known, and is not an earlier one with the same id.
+    fn meet(&mut self, time_ns: u64, record: &Lifecycle, out: &mut impl Consumer) {
+        let (pid, exec) = (record.pid, record.head.kind == kind::EXEC);
+        if let Some(known) = self
+            .processes
+            .get_mut(&pid)
+            .filter(|known| !exec && [0, record.process_start_ns].contains(&known.start_ns))
+        {
+            known.start_ns = record.process_start_ns;
+            return;
+        }
+        // The new program's threads are not announced yet, so every context that is known is the old one's.
+        self.end_process(pid, time_ns, if exec { End::Unwind } else { End::Lost }, out);
+        let (ns_pid, name) =
+            (Some(record.ns_pid).filter(|&ns_pid| ns_pid != pid), name_of(&record.process_name));
+        // By now the process may have gone, or become another program.
+        let is_unchanged = crate::symbols::processes::name_of(pid).as_ref() == Some(&name);
+        let command = if is_unchanged { command_of(pid) } else { Vec::new() };
+        self.add_process(
+            time_ns,
+            record.process_start_ns,
+            Note::Process { pid, ns_pid, name, command, exec },
+            out,
+        );
+    }
+
+    fn add_process(&mut self, time_ns: u64, start_ns: u64, note: Note, out: &mut impl Consumer) {
+        let Note::Process { pid, ref command, .. } = note else { return };
+        let is_running = !command.is_empty();
+        send(out, &Event::Note(time_ns, &note));
+        self.processes.insert(
+            pid,
+            Process { start_ns, note, modules: BTreeSet::new(), contexts: HashSet::new(), is_suspect: false },
+        );
+        if is_running {
+            self.scan_modules(time_ns, pid, out);
+        }
+    }
+
+    fn scan_modules(&mut self, time_ns: u64, pid: u32, out: &mut impl Consumer) {
+        Mapping::all_of(pid)
+            .into_iter()
+            .for_each(|mapping| self.module(time_ns, pid, mapping.path.display().to_string(), out));
+    }
+
+    fn add_context(&mut self, record: &Lifecycle, is_interrupt: bool) {
+        let (id, key) = (record.head.context, record.key);
+        let mut context =
+            Context { id, name: format!("interrupts/{}", key.fiber.wrapping_sub(1)), ..Context::default() };
+        if let Some(process) = self.processes.get_mut(&record.pid).filter(|_| !is_interrupt) {
+            process.contexts.insert(id);
+            let (ns_pid, fiber) = (
+                Some(record.ns_pid).filter(|&ns_pid| ns_pid != record.pid),
+                Some(key.fiber).filter(|&fiber| fiber != 0),
+            );
+            context = Context { id, pid: record.pid, ns_pid, fiber, name: name_of(&record.thread_name) };
+        }
+        self.contexts
+            .insert(id, Tracked { stack: Stack { context, ..Stack::default() }, key, is_suspect: false });
+    }
+
+    fn end_context(&mut self, serial: u32, time_ns: u64, end: End, out: &mut impl Consumer) {
+        let Some(Tracked { mut stack, key, .. }) = self.contexts.remove(&serial) else { return };
+        close_down_to(&mut stack, 0, &self.functions, time_ns, end, out);
+        self.processes.get_mut(&stack.context.pid).map(|process| process.contexts.remove(&serial));
+        // The kernel half removes threads itself, but never learns when a goroutine or a fiber ends.
+        if key.tid == 0 {
+            self.tables.remove_context(&key);
+        }
+    }
+
+    fn end_process(&mut self, pid: u32, time_ns: u64, end: End, out: &mut impl Consumer) {
+        let Some(process) = self.processes.remove(&pid) else { return };
+        // Other threads may still be on their way out, with their own records to come.
+        process.contexts.into_iter().for_each(|serial| self.end_context(serial, time_ns, end, out));
+    }
+}
+
+#[inline]
+fn close_down_to(
+    stack: &mut Stack,
+    open_calls: usize,
+    functions: &[Function],
+    time_ns: u64,
+    end: End,
+    out: &mut impl Consumer,
+) {
+    while stack.calls.len() > open_calls
+        && let Some(event) = stack.exit(functions, time_ns, end, 0)
+    {
+        send(out, &event);
+    }
+}
+
+fn name_of(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(&bytes[..memchr::memchr(0, bytes).unwrap_or(bytes.len() - 1)]).into_owned()
+}
+
+fn command_of(pid: u32) -> Vec<String> {
+    let mut bytes = Vec::new();
+    // A process that has gone has no command line.
+    let _ = std::fs::File::open(format!("/proc/{pid}/cmdline"))
+        .and_then(|file| file.take(MAX_COMMAND_LENGTH).read_to_end(&mut bytes));
+    String::from_utf8_lossy(&bytes).split_terminator('\0').map(str::to_owned).collect()
+}

@@ -1,0 +1,238 @@
+//! The state of a collection, and how the kernel is brought into line with it.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use tracer_common::sample::Rate;
+use tracer_common::tables::Function;
+
+use super::arming::Arming;
+use super::cpu::CpuClock;
+use super::governor::Governor;
+use super::pipeline::{Handle, Message};
+use super::{Config, Rules};
+use crate::kernel::{Tables, monotonic_ns};
+use crate::model::{GapCause, Mode, Note, Settings, Steering, Tally};
+use crate::plan::{Plan, Returns};
+use crate::spec::SampleRule;
+use crate::symbols::locate::Search;
+use crate::text::{counted, some_of};
+
+/// What the user's rules say of one function.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Wish {
+    pub is_wanted: bool,
+    pub rate: Rate,
+}
+
+pub struct Collection {
+    pub name: String,
+    /// Its `probes` and `rules` are those in force.
+    pub config: Config,
+    pub initial: Steering,
+    pub search: Search,
+    pub plan: Plan,
+    pub tables: Arc<Tables>,
+    pub arming: Arming,
+    pub pipeline: Handle,
+    /// Its accounts are in the order of the plan's functions, as `wishes` are.
+    pub governor: Governor,
+    pub wishes: Vec<Wish>,
+    pub cpu: CpuClock,
+    pub started_ns: u64,
+    pub clock_offset_ns: u64,
+    /// Functions that the kernel would not arm.
+    pub refused: HashSet<u32>,
+    /// `--wrap stop` has reached its bound, and nothing is armed any more.
+    pub is_full: bool,
+}
+
+impl Rules {
+    pub fn to_steering(&self) -> Steering {
+        fn texts<T: ToString>(list: &[T]) -> Vec<String> {
+            list.iter().map(T::to_string).collect()
+        }
+        Steering {
+            filter: texts(&self.filters.add),
+            exclude: texts(&self.filters.subtract),
+            sample: texts(&self.samples),
+            overhead: self.overhead,
+        }
+    }
+
+    pub fn from_steering(steering: &Steering) -> Result<Self> {
+        let filters = super::steer::parse_filters(&steering.filter, &steering.exclude)?;
+        let samples = steering.sample.iter().map(|rule| rule.parse()).collect::<Result<_>>()?;
+        Ok(Self { filters, samples, overhead: steering.overhead.map(|share| share.clamp(0.0001, 1.0)) })
+    }
+}
+
+impl Collection {
+    /// The user's functions that pass the filters, whether or not the budget has them armed just now.
+    pub fn armed_count(&self) -> usize {
+        self.plan
+            .all()
+            .filter(|(number, planned)| {
+                !planned.is_helper && self.wish(*number).is_wanted && !self.refused.contains(number)
+            })
+            .count()
+    }
+
+    pub fn wish(&self, number: u32) -> Wish {
+        self.wishes.get(number as usize - 1).copied().unwrap_or_default()
+    }
+
+    pub fn settings(&self) -> Settings {
+        Settings {
+            probes: self.config.probes.iter().map(ToString::to_string).collect(),
+            scope: self.search.scope.to_string(),
+            attach: format!("{:?}", self.arming.kernel.attach).to_lowercase(),
+            steering: self.config.rules.to_steering(),
+            initial: self.initial.clone(),
+        }
+    }
+
+    /// Puts new rules, and any change to the plan, in force. Returns warnings. On failure nothing has changed.
+    pub fn apply(&mut self, rules: Rules) -> Result<Vec<String>> {
+        ensure!(!self.is_full, "the trace is full, and recording has ended");
+        ensure!(
+            self.plan.end() as usize <= self.tables.functions().len(),
+            "this collection has no room for so many more functions\n  start another"
+        );
+        let lists = |name: &str| (rules.filters.adds(name), rules.filters.subtracts(name));
+        let verdicts: Vec<_> = self
+            .plan
+            .all()
+            .map(|(number, planned)| (number, lists(&planned.function.name), planned))
+            .map(|(number, (added, subtracted), planned)| {
+                (
+                    number,
+                    planned.is_helper || (added && !planned.is_removed),
+                    subtracted && !planned.is_helper,
+                )
+            })
+            .collect();
+        let wanted: Vec<u32> = verdicts
+            .iter()
+            .filter(|(_, added, subtracted)| *added && !subtracted)
+            .map(|(number, ..)| *number)
+            .collect();
+        self.arming.check_size(&self.plan, &wanted)?;
+
+        self.take_in_new_functions();
+        self.config.rules = rules;
+        let now_ns = monotonic_ns();
+        let mut changed = Vec::new();
+        if self.governor.share() != self.config.rules.overhead {
+            // What was spent under the old budget is not held against the new.
+            self.governor
+                .set_share(None, now_ns)
+                .into_iter()
+                .for_each(|index| changed.push(index as u32 + 1));
+            self.governor
+                .tick(now_ns, self.cpu.total_ns, |index| super::throttle::reading(&self.tables, index));
+            self.governor.set_share(self.config.rules.overhead, now_ns);
+            self.arming.is_governed = self.config.rules.overhead.is_some();
+        }
+        for (&(number, added, subtracted), wish) in verdicts.iter().zip(&mut self.wishes) {
+            let rate = SampleRule::rate_of(&self.config.rules.samples, &self.plan.get(number).function.name);
+            let new = Wish { is_wanted: added && !subtracted, rate };
+            if std::mem::replace(wish, new) != new {
+                self.governor.release(number as usize - 1, now_ns);
+                changed.push(number);
+            }
+        }
+        self.publish(&changed);
+        self.set_alarms();
+
+        // New functions are armed while the old filters still reject them, so the change happens at one moment.
+        let is_missing = |number: &u32| {
+            !self.arming.is_armed(*number)
+                && !self.refused.contains(number)
+                && self.tally(*number).mode != Mode::Disarmed
+        };
+        let missing: Vec<u32> = wanted.into_iter().filter(is_missing).collect();
+        let warnings = self.arm(&missing);
+        self.pipeline.send(Message::Note(Note::Settings(Box::new(self.settings()))));
+        self.tables.set_filters(verdicts.into_iter());
+        let unwanted: Vec<u32> = changed
+            .into_iter()
+            .filter(|&number| self.arming.is_armed(number) && !self.wish(number).is_wanted)
+            .collect();
+        self.arming.disarm_gently(&self.plan, &unwanted);
+        Ok(warnings)
+    }
+
+    /// Returns a warning if the kernel refused any.
+    pub fn arm(&mut self, numbers: &[u32]) -> Vec<String> {
+        let refused = self.arming.arm(&self.plan, numbers);
+        self.refused.extend(refused.iter().map(|(number, _)| number));
+        let names: Vec<&str> =
+            refused.iter().map(|(number, _)| self.plan.get(*number).function.symbol.as_str()).collect();
+        let warning = |(_, why): &(u32, anyhow::Error)| {
+            format!("cannot arm {} ({}): {why:#}", counted(names.len(), "function"), some_of(&names, 3))
+        };
+        refused.first().map(warning).into_iter().collect()
+    }
+
+    /// Tells the kernel and the trace how these functions are now recorded.
+    pub fn publish(&self, numbers: &[u32]) {
+        for &number in numbers {
+            let (asked, tally) = (self.wish(number).rate, self.tally(number));
+            // The budget's sampling is random, so that it cannot fall in step with the program.
+            self.tables
+                .function(number)
+                .rate
+                .set(Rate::new(tally.interval, asked.is_random() || tally.mode == Mode::Thinned).0);
+        }
+        if !numbers.is_empty() {
+            self.pipeline.send(Message::Tallies(
+                numbers
+                    .iter()
+                    .map(|&number| (number, Tally { changed: true, ..self.tally(number) }))
+                    .collect(),
+            ));
+        }
+    }
+
+    /// Without its count, which the pipeline reads for itself.
+    pub fn tally(&self, number: u32) -> Tally {
+        let (account, wish) = (&self.governor.accounts[number as usize - 1], self.wish(number));
+        Tally {
+            estimated: account.estimated_calls(),
+            mode: if wish.is_wanted { account.mode } else { Mode::Excluded },
+            interval: wish.rate.interval().saturating_mul(account.interval),
+            throttled: account.was_throttled,
+            ..Tally::default()
+        }
+    }
+
+    /// Records that code may have run unseen since a time on the trace's clock.
+    pub fn note_unarmed(&self, since_ns: u64, detail: String) {
+        self.pipeline.send(Message::Note(Note::Gap { cause: GapCause::Unarmed, lost: 0, since_ns, detail }));
+    }
+
+    fn take_in_new_functions(&mut self) {
+        let new: Vec<_> = self.plan.all().skip(self.wishes.len()).collect();
+        self.pipeline
+            .send(Message::Functions(new.iter().map(|(_, planned)| planned.function.clone()).collect()));
+        let watched = self.config.conditions.iter().filter_map(|condition| condition.pattern.as_ref());
+        let kept: Vec<_> = self.config.keep.iter().chain(watched).collect();
+        for (number, planned) in new {
+            let function = self.tables.function(number);
+            function.id.set(planned.id.0);
+            function.flags.set(
+                (u32::from(planned.reenters) * Function::REENTERS)
+                    | (u32::from(planned.returns == Returns::Off) * Function::POINTS),
+            );
+            let is_kept = kept.iter().any(|pattern| pattern.matches(&planned.function.name));
+            self.governor.open_account(
+                super::throttle::prices(planned, &self.arming.kernel),
+                is_kept,
+                monotonic_ns(),
+            );
+            self.wishes.push(Wish::default());
+        }
+    }
+}

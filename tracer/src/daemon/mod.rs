@@ -1,0 +1,66 @@
+//! A running collection. The only user of tokio.
+//!
+//! One thread runs the event loop: the control socket, arming and the governor. Another, the pipeline, takes
+//! records from the rings to the files, so that neither a slow disk nor a slow link holds up the other.
+
+mod arming;
+mod assemble;
+pub mod client;
+mod collection;
+mod cpu;
+mod governor;
+mod hooks;
+mod launch;
+mod order;
+mod pipeline;
+pub mod protocol;
+mod recorder;
+mod registry;
+mod run;
+mod server;
+mod steer;
+mod throttle;
+mod triggers;
+mod watch;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub use launch::{Launched, User, detach};
+pub use run::{Outcome, record};
+
+use crate::kernel::{Attach, KernelAttach};
+use crate::spec::{Condition, Filters, Pattern, ProbeSpec, SampleRule};
+use crate::store::{Limits, SnapshotLimits};
+
+/// What can be changed live.
+#[derive(Clone, Debug)]
+pub struct Rules {
+    pub filters: Filters,
+    pub samples: Vec<SampleRule>,
+    /// A share of 1.
+    pub overhead: Option<f64>,
+}
+
+/// A checked request for a collection.
+pub struct Config {
+    pub name: Option<String>,
+    pub probes: Vec<ProbeSpec>,
+    pub rules: Rules,
+    pub keep: Vec<Pattern>,
+    pub duration: Option<Duration>,
+    /// Who owns the trace and may steer the collection.
+    pub invoker: Option<User>,
+    pub output: PathBuf,
+    pub limits: Limits,
+    pub append: bool,
+    pub ring_size: usize,
+    pub conditions: Vec<Condition>,
+    pub snapshot_limits: SnapshotLimits,
+    pub snapshot_interval: Duration,
+    pub on_snapshot: Option<String>,
+    pub attach: Attach,
+    pub kernel_attach: KernelAttach,
+    /// The cap on kernels that have only perf links.
+    pub max_sites: usize,
+}

@@ -1,0 +1,463 @@
+//! The thread that drains the rings, orders their records and writes the trace.
+
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::ops::ControlFlow;
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+use tracer_common::record::{Head, Lifecycle, kind};
+use zerocopy::FromBytes;
+
+use super::assemble::Assembler;
+use super::order::{Item, Sorter};
+use super::protocol::{OpenCall, Progress, Thread};
+use super::recorder::Recorder;
+use super::triggers::Triggers;
+use crate::kernel::{Record, Rings, Tables, monotonic_ns};
+use crate::model::{Consumer, Event, Function, GapCause, Mode, Note, Tally};
+use crate::text::{counted, say, warn};
+
+const MS: u64 = 1_000_000;
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// How far the horizon lags; see `order`.
+const LAG_NS: u64 = 10 * MS;
+/// With the lag and the poll, this gets an event to its file within a second.
+const MAX_BLOCK_AGE_NS: u64 = 600 * MS;
+const LOSS_INTERVAL_NS: u64 = 100 * MS;
+const SWEEP_INTERVAL_NS: u64 = 2000 * MS;
+/// How much of what follows its moment a snapshot takes.
+const AFTERMATH_NS: u64 = 1000 * MS;
+const QUEUE_LENGTH: usize = 1 << 14;
+
+/// From the event loop. Each takes effect at its place among the records.
+pub enum Message {
+    Functions(Vec<Function>),
+    Note(Note),
+    /// A process that is in scope.
+    Process(u32),
+    /// Functions' modes and estimates. The pipeline fills in the counts.
+    Tallies(Vec<(u32, Tally)>),
+    Progress(oneshot::Sender<Progress>),
+    Threads(oneshot::Sender<Vec<Thread>>),
+    Snapshot(oneshot::Sender<anyhow::Result<PathBuf>>),
+    Finish(String),
+}
+
+/// To the event loop.
+pub enum Feedback {
+    Forked(u32),
+    /// With the CPU time of its last thread.
+    Exited(u32, u64),
+    SnapshotDone(PathBuf),
+    Full,
+}
+
+enum Other {
+    Lifecycle(Lifecycle),
+    Mapped(u32, String),
+    Message(Message),
+}
+
+pub struct Handle {
+    queue: mpsc::SyncSender<(u64, Message)>,
+    bell: PipeWriter,
+    thread: JoinHandle<Progress>,
+}
+
+impl Handle {
+    pub fn send(&self, message: Message) {
+        let is_urgent = !matches!(message, Message::Tallies(_));
+        // If the pipeline has died, `finish` reports it.
+        if self.queue.send((monotonic_ns(), message)).is_ok() && is_urgent {
+            let _ = (&self.bell).write(&[0]);
+        }
+    }
+
+    pub fn is_alive(&self) -> bool {
+        !self.thread.is_finished()
+    }
+
+    pub fn finish(self, reason: &str) -> anyhow::Result<Progress> {
+        self.send(Message::Finish(reason.to_owned()));
+        self.thread.join().map_err(|_| anyhow::anyhow!("the thread that writes the trace failed"))
+    }
+}
+
+struct Output {
+    recorder: Recorder,
+    triggers: Triggers,
+}
+
+impl Consumer for Output {
+    #[inline]
+    fn event(&mut self, event: &Event) -> ControlFlow<()> {
+        self.recorder.encoder.add(event);
+        self.triggers.see(event);
+        ControlFlow::Continue(())
+    }
+}
+
+pub struct Pipeline {
+    tables: Arc<Tables>,
+    assembler: Assembler,
+    output: Output,
+    feedback: tokio::sync::mpsc::Sender<Feedback>,
+    clock_offset_ns: u64,
+    /// The most that a checkpoint may take of a file.
+    checkpoint_size: usize,
+    settings: Option<Note>,
+    /// As last written, by function number.
+    tallies: Vec<Tally>,
+    /// Overflows, missed returns and calls too deep, as last reported, and when that was.
+    losses: ([u64; 3], u64),
+    /// When the last sweep was, the events stored by then, and their rate since the one before.
+    swept: (u64, u64, u64),
+    stop_reason: Option<String>,
+}
+
+impl Pipeline {
+    pub fn new(
+        tables: Arc<Tables>,
+        recorder: Recorder,
+        triggers: Triggers,
+        feedback: tokio::sync::mpsc::Sender<Feedback>,
+        clock_offset_ns: u64,
+        checkpoint_size: usize,
+    ) -> Self {
+        let (assembler, output, now_ns) = (
+            Assembler::new(Arc::clone(&tables)),
+            Output { recorder, triggers },
+            monotonic_ns() + clock_offset_ns,
+        );
+        let (losses, swept) = (([0; 3], now_ns), (now_ns, 0, 0));
+        Self {
+            tables,
+            assembler,
+            output,
+            feedback,
+            clock_offset_ns,
+            checkpoint_size,
+            settings: None,
+            tallies: Vec::new(),
+            losses,
+            swept,
+            stop_reason: None,
+        }
+    }
+
+    pub fn spawn(self, rings: Rings) -> io::Result<Handle> {
+        let ((queue, messages), (bell_reader, bell)) = (mpsc::sync_channel(QUEUE_LENGTH), io::pipe()?);
+        rustix::io::ioctl_fionbio(&bell_reader, true)?;
+        rustix::io::ioctl_fionbio(&bell, true)?;
+        let thread = std::thread::Builder::new()
+            .name("tracer-pipeline".to_owned())
+            .spawn(move || self.run(rings, &messages, bell_reader))?;
+        Ok(Handle { queue, bell, thread })
+    }
+
+    fn run(
+        mut self,
+        mut rings: Rings,
+        messages: &mpsc::Receiver<(u64, Message)>,
+        mut bell: PipeReader,
+    ) -> Progress {
+        let (mut sorter, offset_ns, mut timeout) = (Sorter::new(), self.clock_offset_ns, POLL_INTERVAL);
+        loop {
+            rings.wait(bell.as_fd(), timeout);
+            let horizon_ns = monotonic_ns() + offset_ns - LAG_NS;
+            let was_rung = bell.read(&mut [0; 4096]).is_ok();
+            timeout = if was_rung { Duration::from_nanos(LAG_NS) } else { POLL_INTERVAL };
+            for (time_ns, message) in messages.try_iter() {
+                sorter.push_other(time_ns + offset_ns, Other::Message(message));
+            }
+            rings.drain(|record| match record {
+                Record::Output(bytes) => {
+                    match (Head::read_from_prefix(bytes), Lifecycle::read_from_prefix(bytes)) {
+                        (Ok((head, _)), _) if head.kind < kind::CONTEXT => {
+                            sorter.push_call(Head { time_ns: head.time_ns + offset_ns, ..head })
+                        }
+                        (_, Ok((news, _))) => {
+                            sorter.push_other(news.head.time_ns + offset_ns, Other::Lifecycle(news))
+                        }
+                        _ => {}
+                    }
+                }
+                Record::Mapped { pid, time_ns, path }
+                    if path.starts_with(b"/") && !path.starts_with(b"//") =>
+                {
+                    sorter.push_other(
+                        time_ns + offset_ns,
+                        Other::Mapped(pid, String::from_utf8_lossy(path).into_owned()),
+                    );
+                }
+                Record::Mapped { .. } => {}
+            });
+            sorter.release(horizon_ns, |item| self.take(item));
+            self.keep_house(horizon_ns);
+            if let Some(reason) = self.stop_reason.take() {
+                return self.finish(horizon_ns, &reason);
+            }
+        }
+    }
+
+    #[inline]
+    fn take(&mut self, item: Item<Other>) {
+        let time_ns = match item {
+            Item::Call(head) => {
+                self.assembler.call(&head, &mut self.output);
+                head.time_ns
+            }
+            Item::Other(time_ns, other) => {
+                self.take_other(time_ns, other);
+                time_ns
+            }
+        };
+        if self.output.triggers.has_fired {
+            self.take_due_snapshots(time_ns, false);
+        }
+        self.output.recorder.flush_if_large();
+        if self.output.recorder.checkpoint_is_due {
+            self.checkpoint(time_ns);
+        }
+    }
+
+    fn take_other(&mut self, time_ns: u64, other: Other) {
+        let message = match other {
+            Other::Mapped(pid, path) => return self.assembler.module(time_ns, pid, path, &mut self.output),
+            Other::Lifecycle(news) => {
+                match news.head.kind {
+                    kind::FORK => self.tell(Feedback::Forked(news.number as u32)),
+                    kind::PROCESS_EXIT => self.tell(Feedback::Exited(news.pid, news.cpu_ns)),
+                    _ => {}
+                }
+                return self.assembler.lifecycle(time_ns, &news, &mut self.output);
+            }
+            Other::Message(message) => message,
+        };
+        // A client that has gone away needs no answer.
+        match message {
+            Message::Functions(functions) => {
+                self.assembler.functions.extend(functions);
+                self.tallies
+                    .resize(self.assembler.functions.len(), Tally { interval: 1, ..Tally::default() });
+                self.output.triggers.learn(&self.assembler.functions);
+            }
+            Message::Note(note) => {
+                self.note(time_ns, &note);
+                if matches!(note, Note::Settings(_)) {
+                    self.settings = Some(note);
+                }
+            }
+            Message::Process(pid) => self.assembler.introduce(time_ns, pid, &mut self.output),
+            Message::Tallies(tallies) => {
+                tallies.into_iter().for_each(|(number, tally)| self.tally(time_ns, number as usize, tally))
+            }
+            Message::Progress(reply) => drop(reply.send(self.progress())),
+            Message::Threads(reply) => drop(reply.send(self.threads(time_ns))),
+            Message::Snapshot(reply) => {
+                drop(reply.send(self.snapshot(time_ns, "manual", "ctl snapshot", String::new())))
+            }
+            Message::Finish(reason) => self.stop_reason = Some(reason),
+        }
+    }
+
+    fn keep_house(&mut self, now_ns: u64) {
+        if now_ns >= self.losses.1 + LOSS_INTERVAL_NS {
+            self.report_losses(now_ns);
+            let stacks: Vec<_> = self.assembler.stacks().collect();
+            self.output.triggers.check(now_ns, stacks.iter().copied(), &self.assembler.functions);
+            self.take_due_snapshots(now_ns, false);
+        }
+        if now_ns >= self.swept.0 + SWEEP_INTERVAL_NS {
+            let events = self.output.recorder.events;
+            self.swept = (now_ns, events, (events - self.swept.1) * 1000 / ((now_ns - self.swept.0) / MS));
+            self.assembler.sweep(now_ns, &mut self.output);
+            self.write_counts(now_ns);
+        }
+        let recorder = &mut self.output.recorder;
+        if recorder.encoder.oldest_ns().is_some_and(|oldest_ns| now_ns >= oldest_ns + MAX_BLOCK_AGE_NS)
+            || recorder.snapshots.is_due(now_ns)
+        {
+            recorder.flush();
+            recorder
+                .snapshots
+                .finish_due(now_ns)
+                .into_iter()
+                .for_each(|path| self.tell(Feedback::SnapshotDone(path)));
+        }
+        if self.output.recorder.checkpoint_is_due {
+            self.checkpoint(now_ns);
+        }
+        if self.output.recorder.is_full {
+            self.tell(Feedback::Full);
+        }
+    }
+
+    fn finish(mut self, now_ns: u64, reason: &str) -> Progress {
+        self.report_losses(now_ns);
+        self.write_counts(now_ns);
+        self.take_due_snapshots(now_ns, true);
+        self.output.recorder.flush();
+        if self.output.recorder.checkpoint_is_due {
+            self.checkpoint(now_ns);
+        }
+        self.output.recorder.close(now_ns, reason);
+        self.output
+            .recorder
+            .snapshots
+            .finish_due(u64::MAX)
+            .into_iter()
+            .for_each(|path| self.tell(Feedback::SnapshotDone(path)));
+        self.progress()
+    }
+
+    fn tell(&self, feedback: Feedback) {
+        // The queue is full only in a storm of forks, when one more makes no difference.
+        let _ = self.feedback.try_send(feedback);
+    }
+
+    fn note(&mut self, time_ns: u64, note: &Note) {
+        let _ = self.output.event(&Event::Note(time_ns, note));
+    }
+
+    fn report_losses(&mut self, now_ns: u64) {
+        let settings = self.tables.settings();
+        let totals = [
+            settings.lost.get() + self.assembler.orphans,
+            settings.missed_returns.get(),
+            settings.too_deep.get(),
+        ];
+        let (reported, since_ns) = std::mem::replace(&mut self.losses, (totals, now_ns));
+        for (index, cause) in
+            [GapCause::Overflow, GapCause::MissedReturn, GapCause::TooDeep].into_iter().enumerate()
+        {
+            match totals[index] - reported[index] {
+                0 => {}
+                calls if cause == GapCause::TooDeep => {
+                    self.note(now_ns, &Note::Gap { cause, lost: 0, since_ns, detail: counted(calls, "call") })
+                }
+                lost => self.note(now_ns, &Note::Gap { cause, lost, since_ns, detail: String::new() }),
+            }
+        }
+    }
+
+    fn write_counts(&mut self, now_ns: u64) {
+        for number in 1..self.tallies.len() {
+            if self.tables.function(number as u32).calls.get() != self.tallies[number].counted {
+                self.tally(now_ns, number, Tally { changed: false, ..self.tallies[number] });
+            }
+        }
+    }
+
+    fn tally(&mut self, time_ns: u64, number: usize, tally: Tally) {
+        let tally = Tally { counted: self.tables.function(number as u32).calls.get(), ..tally };
+        self.tallies[number] = Tally { changed: false, ..tally };
+        // The settings say what is filtered and sampled; a function that was never called needs no more.
+        if tally.counted != 0 || tally.throttled {
+            self.output.recorder.encoder.add(&Event::Tally(
+                time_ns,
+                &self.assembler.functions[number],
+                tally,
+            ));
+            self.output.recorder.flush_if_large();
+        }
+    }
+
+    /// Says again what still holds, the most telling first, for as long as there is room.
+    fn checkpoint(&mut self, now_ns: u64) {
+        let (recorder, assembler, mut room) =
+            (&mut self.output.recorder, &self.assembler, self.checkpoint_size);
+        let mut add = |put: &dyn Fn(&mut crate::format::Encoder)| {
+            if room > 0 {
+                let before = recorder.encoder.size();
+                put(&mut recorder.encoder);
+                room = room.saturating_sub(recorder.encoder.size() - before);
+                recorder.flush_if_large();
+            }
+        };
+        let processes = || assembler.processes.iter();
+        self.settings.iter().for_each(|note| add(&|encoder| encoder.add(&Event::Reminder(now_ns, note))));
+        assembler
+            .stacks()
+            .for_each(|stack| add(&|encoder| encoder.add_stack(stack, &assembler.functions, now_ns)));
+        processes()
+            .for_each(|(_, process)| add(&|encoder| encoder.add(&Event::Reminder(now_ns, &process.note))));
+        for (function, tally) in assembler.functions.iter().zip(&self.tallies).skip(1) {
+            let tally = Tally { counted: self.tables.function(function.index).calls.get(), ..*tally };
+            if tally.counted != 0 || tally.mode == Mode::Disarmed {
+                add(&|encoder| encoder.add(&Event::Tally(now_ns, function, tally)));
+            }
+        }
+        for (&pid, path) in
+            processes().flat_map(|(pid, process)| process.modules.iter().map(move |path| (pid, path)))
+        {
+            add(&|encoder| encoder.add(&Event::Reminder(now_ns, &Note::Module { pid, path: path.clone() })));
+        }
+        recorder.checkpoint_is_due = false;
+    }
+
+    fn take_due_snapshots(&mut self, now_ns: u64, is_last: bool) {
+        for (condition, why) in self.output.triggers.take_due(now_ns, is_last) {
+            match self.snapshot(now_ns, &condition.label(), &condition.to_string(), why.clone()) {
+                Ok(path) => say(format!("snapshot {}: {why}", path.display())),
+                Err(error) => warn(format!("no snapshot of `{condition}`: {error:#}")),
+            }
+        }
+    }
+
+    fn snapshot(
+        &mut self,
+        now_ns: u64,
+        label: &str,
+        condition: &str,
+        detail: String,
+    ) -> anyhow::Result<PathBuf> {
+        self.checkpoint(now_ns);
+        self.note(now_ns, &Note::Snapshot { condition: condition.to_owned(), detail });
+        self.output.recorder.flush();
+        self.output.recorder.snapshots.take(label, now_ns + AFTERMATH_NS)
+    }
+
+    fn progress(&self) -> Progress {
+        let recorder = &self.output.recorder;
+        Progress {
+            events: recorder.events + recorder.encoder.events(),
+            events_per_second: self.swept.2,
+            lost: recorder.all_lost() + recorder.encoder.lost(),
+            too_deep: self.losses.0[2],
+            bytes: recorder.bytes(),
+            write_error: recorder.error().map(str::to_owned),
+            processes: self
+                .assembler
+                .processes
+                .values()
+                .filter_map(|process| process.note.clone().try_into().ok())
+                .collect(),
+        }
+    }
+
+    fn threads(&self, now_ns: u64) -> Vec<Thread> {
+        let thread = |stack: &crate::model::Stack| {
+            let open = |call: &crate::model::OpenCall| OpenCall {
+                name: self.assembler.functions[call.function as usize].name.clone(),
+                age_ns: now_ns.saturating_sub(call.start_ns),
+                disarmed: matches!(self.tallies[call.function as usize].mode, Mode::Disarmed),
+            };
+            let context = &stack.context;
+            Thread {
+                pid: context.pid,
+                tid: stack.tid,
+                name: context.name.clone(),
+                fiber: context.fiber,
+                calls: stack.calls.iter().map(open).collect(),
+            }
+        };
+        let mut threads: Vec<_> = self.assembler.stacks().map(thread).collect();
+        threads.sort_by_key(|thread| (thread.pid, thread.tid, thread.fiber));
+        threads
+    }
+}

@@ -1,0 +1,202 @@
+//! The control protocol, as docs/control.md describes it: one line of JSON each way.
+
+use anyhow::{Result, anyhow, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::model::{Mode, Note, Settings};
+
+pub const VERSION: u32 = 1;
+pub const MAX_REQUEST_SIZE: usize = 1 << 20;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "command", rename_all = "snake_case")]
+pub enum Request {
+    Status,
+    Threads,
+    FilterAdd {
+        pattern: String,
+    },
+    FilterExclude {
+        pattern: String,
+    },
+    FilterRemove {
+        pattern: String,
+        #[serde(default)]
+        all: bool,
+    },
+    FilterSet {
+        #[serde(default)]
+        filter: Vec<String>,
+        #[serde(default)]
+        exclude: Vec<String>,
+        #[serde(default)]
+        all: bool,
+    },
+    ProbeAdd {
+        spec: String,
+    },
+    ProbeRemove {
+        spec: String,
+    },
+    Sample {
+        rule: String,
+    },
+    Overhead {
+        budget: String,
+    },
+    Mark {
+        text: String,
+    },
+    Snapshot,
+    Stop,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Envelope<T> {
+    version: u32,
+    #[serde(flatten)]
+    content: T,
+}
+
+impl Request {
+    pub fn parse(line: &[u8]) -> Result<Self> {
+        ensure!(line.len() <= MAX_REQUEST_SIZE, "the request is larger than the limit of 1 MiB");
+        let malformed = |error| anyhow!("malformed request: {error}");
+        let Envelope { version, content } =
+            serde_json::from_slice::<Envelope<serde_json::Value>>(line).map_err(malformed)?;
+        ensure!(
+            version <= VERSION,
+            "this collection speaks protocol version {VERSION}, not {version}\n  restart it with the newer tracer"
+        );
+        serde_json::from_value(content).map_err(malformed)
+    }
+}
+
+/// A request or a reply, as it is sent.
+pub fn to_line(content: &impl Serialize) -> Vec<u8> {
+    let mut line = serde_json::to_vec(&Envelope { version: VERSION, content })
+        .expect("the protocol's types are plain data");
+    line.push(b'\n');
+    line
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Reply {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    /// The effect, in words.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub message: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub status: Option<Status>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub threads: Option<Vec<Thread>>,
+    /// Of a snapshot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path: Option<String>,
+}
+
+impl Reply {
+    pub fn saying(message: impl Into<String>) -> Self {
+        Self { message: message.into(), ..Self::default() }
+    }
+}
+
+impl From<Result<Reply>> for Reply {
+    fn from(result: Result<Reply>) -> Self {
+        result.unwrap_or_else(|error| Self { error: Some(format!("{error:#}")), ..Self::default() })
+    }
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub name: String,
+    pub pid: u32,
+    /// `recording`, `write_error` or `full`; from `tracer ps` also `unresponsive` or `private`.
+    pub state: String,
+    pub directory: String,
+    pub uptime_ns: u64,
+    pub settings: Settings,
+    pub probed: usize,
+    pub armed: usize,
+    /// The share of the traced processes' CPU time that the probes have taken.
+    pub overhead: f64,
+    pub throttled: Vec<Throttled>,
+    #[serde(flatten)]
+    pub progress: Progress,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Throttled {
+    pub name: String,
+    pub mode: Mode,
+    pub interval: u32,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Progress {
+    pub events: u64,
+    pub events_per_second: u64,
+    pub lost: u64,
+    /// Calls counted but not recorded, because they nest too deep.
+    pub too_deep: u64,
+    pub bytes: u64,
+    pub write_error: Option<String>,
+    pub processes: Vec<Participant>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Participant {
+    pub pid: u32,
+    pub name: String,
+}
+
+impl TryFrom<Note> for Participant {
+    type Error = ();
+
+    fn try_from(note: Note) -> Result<Self, ()> {
+        if let Note::Process { pid, name, .. } = note { Ok(Self { pid, name }) } else { Err(()) }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Thread {
+    pub pid: u32,
+    pub tid: u32,
+    pub name: String,
+    pub fiber: Option<u64>,
+    /// Outermost first.
+    pub calls: Vec<OpenCall>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct OpenCall {
+    pub name: String,
+    pub age_ns: u64,
+    /// Its function is throttled, so the call may have returned unseen.
+    pub disarmed: bool,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn requests_of_version_1_keep_their_form() {
+        let line = br#"{"version":1,"command":"filter_remove","pattern":"gui.*","all":false}"#;
+        assert_eq!(to_line(&Request::parse(line).unwrap()), [&line[..], b"\n"].concat());
+        assert!(matches!(Request::parse(br#"{"version":1,"command":"stop","later":1}"#), Ok(Request::Stop)));
+        assert!(
+            Request::parse(br#"{"version":2,"command":"new"}"#)
+                .unwrap_err()
+                .to_string()
+                .contains("version 1, not 2")
+        );
+        assert!(Request::parse(&b"[".repeat(100_000)).is_err());
+    }
+}

@@ -1,0 +1,127 @@
+//! Takes events to the files, and owns up to those that do not get there.
+
+use std::io;
+
+use crate::format::{Block, Encoder};
+use crate::model::{Event, GapCause, Note};
+use crate::store::{Snapshots, Writer, Written};
+use crate::text::{say, warn};
+
+/// A gap is said again in every block until one is stored.
+struct Outage {
+    since_ns: u64,
+    error: String,
+}
+
+pub struct Recorder {
+    pub encoder: Encoder,
+    pub snapshots: Snapshots,
+    writer: Writer,
+    block_size: usize,
+    outage: Option<Outage>,
+    /// The events of the block that failed last, with those that it reported lost.
+    unreported: u64,
+    /// A new file has begun, and should be told what still holds.
+    pub checkpoint_is_due: bool,
+    /// `--wrap stop` has reached its bound.
+    pub is_full: bool,
+    /// In stored blocks.
+    pub events: u64,
+    /// As stored blocks report.
+    pub lost: u64,
+}
+
+impl Recorder {
+    pub fn new(encoder: Encoder, writer: Writer, snapshots: Snapshots, block_size: usize) -> Self {
+        Self {
+            encoder,
+            snapshots,
+            writer,
+            block_size,
+            outage: None,
+            unreported: 0,
+            checkpoint_is_due: false,
+            is_full: false,
+            events: 0,
+            lost: 0,
+        }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.writer.size()
+    }
+
+    pub fn error(&self) -> Option<&str> {
+        self.outage.as_ref().map(|outage| outage.error.as_str())
+    }
+
+    /// With those that no stored block reports yet.
+    pub fn all_lost(&self) -> u64 {
+        self.lost + self.unreported
+    }
+
+    #[inline]
+    pub fn flush_if_large(&mut self) {
+        if self.encoder.size() >= self.block_size {
+            self.flush();
+        }
+    }
+
+    pub fn flush(&mut self) {
+        let Some(block) = self.finish_block().filter(|_| !self.is_full) else { return };
+        match self.writer.write(&block) {
+            Ok(Written::Refused) => self.is_full = true,
+            Ok(written) => {
+                self.checkpoint_is_due |= written == Written::BeganSection || self.outage.is_some();
+                if self.outage.is_some() {
+                    say("writing again");
+                }
+                self.stored(&block);
+            }
+            Err(error) => self.failed(&block, &error),
+        }
+        self.snapshots.add(block);
+    }
+
+    /// Ends the trace. Returns whether that could be written.
+    pub fn close(&mut self, time_ns: u64, reason: &str) -> bool {
+        self.flush();
+        self.encoder.add(&Event::Note(time_ns, &Note::Stop { reason: reason.to_owned() }));
+        let Some(block) = self.finish_block() else { return false };
+        match self.writer.close(&block) {
+            Ok(()) => self.stored(&block),
+            Err(error) => self.failed(&block, &error),
+        }
+        self.outage.is_none()
+    }
+
+    fn finish_block(&mut self) -> Option<Block> {
+        let time_ns = self.encoder.oldest_ns()?;
+        if let Some(Outage { since_ns, error }) = &self.outage {
+            let gap = Note::Gap {
+                cause: GapCause::WriteError,
+                lost: self.unreported,
+                since_ns: *since_ns,
+                detail: error.clone(),
+            };
+            self.encoder.add(&Event::Note(time_ns, &gap));
+        }
+        self.encoder.finish().expect("compressing into memory does not fail")
+    }
+
+    fn stored(&mut self, block: &Block) {
+        (self.outage, self.unreported) = (None, 0);
+        self.events += block.events;
+        self.lost += block.lost;
+    }
+
+    fn failed(&mut self, block: &Block, error: &io::Error) {
+        self.unreported = block.events + block.lost;
+        if self.outage.is_none() {
+            warn(format!(
+                "cannot write the trace: {error}\n  events are counted as lost until it can be written again"
+            ));
+            self.outage = Some(Outage { since_ns: block.start_ns(), error: error.to_string() });
+        }
+    }
+}

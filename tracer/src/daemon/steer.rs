@@ -1,0 +1,218 @@
+//! Carries out `ctl` requests.
+
+use std::future::Future;
+use std::pin::Pin;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use tokio::sync::oneshot;
+
+use super::Rules;
+use super::collection::Collection;
+use super::pipeline::Message;
+use super::protocol::{Reply, Request, Status, Throttled};
+use crate::kernel::monotonic_ns;
+use crate::model::{Mode, Note};
+use crate::plan::unmatched;
+use crate::spec::{Filters, Pattern, ProbeSpec, SampleRule, units};
+use crate::text::{counted, grouped, percent};
+
+const MAX_MARK_LENGTH: usize = 4096;
+/// Of patterns in the two lists together, and of sampling rules.
+const MAX_RULES: usize = 10_000;
+
+/// A reply that may still be waiting for the pipeline, or for links to close.
+pub type Pending = Pin<Box<dyn Future<Output = Result<Reply>> + Send>>;
+
+fn parse_pattern(text: &str) -> Result<Pattern> {
+    text.parse().with_context(|| format!("bad pattern `{}`", &text[..text.floor_char_boundary(100)]))
+}
+
+pub fn parse_filters(add: &[String], subtract: &[String]) -> Result<Filters> {
+    ensure!(
+        add.len() + subtract.len() <= MAX_RULES,
+        "the filters may hold at most {} patterns",
+        grouped(MAX_RULES)
+    );
+    let parse = |list: &[String]| list.iter().map(|text| parse_pattern(text)).collect::<Result<_>>();
+    Ok(Filters { add: parse(add)?, subtract: parse(subtract)? })
+}
+
+impl Collection {
+    /// `Stop` is the event loop's to handle.
+    pub fn steer(&mut self, request: Request, is_privileged: bool) -> Result<Pending> {
+        let (mut rules, armed_before) = (self.config.rules.clone(), self.armed_count());
+        let (mut typed, mut message) = (Vec::new(), None);
+        let everything = "that empties the add list, which would trace every probed function\n  add --all if you mean that";
+        match request {
+            Request::Status | Request::Stop => {
+                let status = self.status();
+                return Ok(self.ask(Message::Progress, move |progress| {
+                    let state =
+                        if progress.write_error.is_some() { "write_error".to_owned() } else { status.state };
+                    Ok(Reply { status: Some(Status { progress, state, ..status }), ..Reply::default() })
+                }));
+            }
+            Request::Threads => {
+                return Ok(self.ask(Message::Threads, |threads| {
+                    Ok(Reply { threads: Some(threads), ..Reply::default() })
+                }));
+            }
+            Request::Snapshot => {
+                return Ok(self.ask(Message::Snapshot, |path| {
+                    let path = std::path::absolute(path?)?.display().to_string();
+                    Ok(Reply { path: Some(path.clone()), ..Reply::saying(path) })
+                }));
+            }
+            Request::Mark { text } => {
+                ensure!(text.len() <= MAX_MARK_LENGTH, "a mark may be at most {MAX_MARK_LENGTH} bytes long");
+                self.pipeline.send(Message::Note(Note::Mark { text }));
+                return Ok(Box::pin(async { Ok(Reply::default()) }));
+            }
+            Request::FilterAdd { pattern } => typed.push(add_to(&mut rules.filters.add, &pattern)?),
+            Request::FilterExclude { pattern } => typed.push(add_to(&mut rules.filters.subtract, &pattern)?),
+            Request::FilterRemove { pattern, all } => {
+                let (pattern, Filters { add, subtract }) = (parse_pattern(&pattern)?, &mut rules.filters);
+                // A pattern that is in both lists was excluded to undo its adding, so the exclusion goes first.
+                let list = [subtract, add]
+                    .into_iter()
+                    .find(|list| list.iter().any(|entry| entry.is_same_as(&pattern)));
+                list.with_context(|| {
+                    format!("`{pattern}` is in neither list\n  see them with `tracer ctl filter list`")
+                })?
+                .retain(|entry| !entry.is_same_as(&pattern));
+                ensure!(
+                    all || !rules.filters.add.is_empty() || self.config.rules.filters.add.is_empty(),
+                    everything
+                );
+            }
+            Request::FilterSet { filter, exclude, all } => {
+                rules.filters = parse_filters(&filter, &exclude)?;
+                ensure!(all || !filter.is_empty() || self.config.rules.filters.add.is_empty(), everything);
+                typed.extend(rules.filters.patterns().cloned());
+            }
+            Request::Sample { rule } => {
+                let rule: SampleRule = rule.parse().context("bad sampling rule")?;
+                rules.samples.retain(|earlier| !rule.replaces(earlier));
+                ensure!(
+                    rules.samples.len() < MAX_RULES,
+                    "there may be at most {} sampling rules",
+                    grouped(MAX_RULES)
+                );
+                typed.extend(rule.pattern.clone());
+                rules.samples.push(rule);
+                message = Some(format!("sample: {}", rules.to_steering().sample.join(", ")));
+            }
+            Request::Overhead { budget } => {
+                rules.overhead = units::overhead(&budget).context("bad budget")?.0;
+                let words = |rules: &Rules| rules.overhead.map_or("off".to_owned(), percent);
+                message = Some(format!("overhead: {} -> {}", words(&self.config.rules), words(&rules)));
+            }
+            Request::ProbeAdd { .. } if !is_privileged => {
+                bail!("adding a probe widens what can be captured, so it needs root\n  run it with sudo")
+            }
+            Request::ProbeAdd { spec } => return self.change_probe(&spec, true, armed_before),
+            // Removing reads the files that the probe names, so it is limited to those in use.
+            Request::ProbeRemove { spec } => return self.change_probe(&spec, false, armed_before),
+        }
+        let warnings = [unmatched(&self.plan, &typed), self.apply(rules)?].concat();
+        Ok(self.once_in_force(message, warnings, armed_before))
+    }
+
+    fn change_probe(&mut self, spec: &str, is_adding: bool, armed_before: usize) -> Result<Pending> {
+        let spec: ProbeSpec = spec.parse().context("bad probe")?;
+        let earlier_probes = self.config.probes.clone();
+        ensure!(
+            is_adding || earlier_probes.iter().any(|probe| probe.object == spec.object),
+            "no probe is on `{}`\n  name the object as `tracer ctl status` shows it",
+            spec.object
+        );
+        let first_new = self.plan.end();
+        let selection = self.plan.add(std::slice::from_ref(&spec), &self.search.survey()).remove(0);
+        (first_new..self.plan.end()).for_each(|number| self.plan.set_removed(number, true));
+        let selection = selection?;
+        let changing: Vec<u32> =
+            selection.into_iter().filter(|&number| self.plan.get(number).is_removed == is_adding).collect();
+        ensure!(
+            is_adding || !changing.is_empty(),
+            "nothing that `{spec}` selects is probed\n  see the probes with `tracer ctl status`"
+        );
+        changing.iter().for_each(|&number| self.plan.set_removed(number, !is_adding));
+        self.config.probes.retain(|probe| probe.to_string() != spec.to_string());
+        let hidden = changing
+            .iter()
+            .filter(|&&number| {
+                is_adding && !self.config.rules.filters.pass(&self.plan.get(number).function.name)
+            })
+            .count();
+        self.config.probes.extend(is_adding.then_some(spec));
+        let mut warnings = self.apply(self.config.rules.clone()).inspect_err(|_| {
+            changing.iter().for_each(|&number| self.plan.set_removed(number, is_adding));
+            self.config.probes = earlier_probes;
+        })?;
+        warnings.extend(
+            (hidden > 0)
+                .then(|| format!("the filters leave out {} of that probe", counted(hidden, "function"))),
+        );
+        Ok(self.once_in_force(None, warnings, armed_before))
+    }
+
+    fn once_in_force(
+        &mut self,
+        message: Option<String>,
+        warnings: Vec<String>,
+        armed_before: usize,
+    ) -> Pending {
+        let message = message.unwrap_or_else(|| {
+            format!("armed: {} -> {}", grouped(armed_before), counted(self.armed_count(), "function"))
+        });
+        let closed = self.arming.closed();
+        Box::pin(async move {
+            closed.await;
+            Ok(Reply { warnings, ..Reply::saying(message) })
+        })
+    }
+
+    fn ask<T: Send + 'static>(
+        &self,
+        question: fn(oneshot::Sender<T>) -> Message,
+        to_reply: impl FnOnce(T) -> Result<Reply> + Send + 'static,
+    ) -> Pending {
+        let (sender, answer) = oneshot::channel();
+        self.pipeline.send(question(sender));
+        Box::pin(async move { to_reply(answer.await.map_err(|_| anyhow!("the collection is stopping"))?) })
+    }
+
+    /// Without what only the pipeline knows.
+    fn status(&self) -> Status {
+        let throttled = self.plan.all().take(self.wishes.len()).filter_map(|(number, planned)| {
+            let tally = self.tally(number);
+            matches!(tally.mode, Mode::Thinned | Mode::Disarmed).then(|| Throttled {
+                name: planned.function.name.clone(),
+                mode: tally.mode,
+                interval: tally.interval,
+            })
+        });
+        Status {
+            name: self.name.clone(),
+            pid: std::process::id(),
+            state: if self.is_full { "full" } else { "recording" }.to_owned(),
+            directory: std::path::absolute(&self.config.output).unwrap_or_default().display().to_string(),
+            uptime_ns: monotonic_ns() - self.started_ns,
+            settings: self.settings(),
+            probed: self.plan.probed().count(),
+            armed: if self.is_full { 0 } else { self.armed_count() },
+            overhead: self.overhead(),
+            throttled: throttled.collect(),
+            ..Status::default()
+        }
+    }
+}
+
+fn add_to(list: &mut Vec<Pattern>, text: &str) -> Result<Pattern> {
+    let pattern = parse_pattern(text)?;
+    ensure!(list.len() < MAX_RULES, "a filter list may hold at most {} patterns", grouped(MAX_RULES));
+    if !list.iter().any(|entry| entry.is_same_as(&pattern)) {
+        list.push(pattern.clone());
+    }
+    Ok(pattern)
+}

@@ -1,0 +1,240 @@
+//! Events to blocks.
+
+use std::io;
+
+use rustc_hash::FxHashMap;
+
+use super::block::MAX_PAYLOAD;
+use super::payload::{ENDS, MODES, Tables, op, put_varint, tally};
+use super::{HEADER_SIZE, Header};
+use crate::model::{Call, Collection, Context, Event, Function, Note, OpenCall, Stack, Tally};
+
+/// Higher levels save about a tenth, for several times the CPU.
+const COMPRESSION_LEVEL: i32 = 1;
+/// Names and notes shrink by about this much more than numbers do.
+const TEXT_SHRINKAGE: usize = 4;
+
+/// A finished block, not yet given its place in a trace.
+#[derive(Clone)]
+pub struct Block {
+    header: Header,
+    packed: Vec<u8>,
+    pub end_ns: u64,
+    /// The calls' events in it.
+    pub events: u64,
+    /// The events that its gaps report.
+    pub lost: u64,
+}
+
+impl Block {
+    pub fn start_ns(&self) -> u64 {
+        self.header.base_ns
+    }
+
+    pub fn size(&self) -> u64 {
+        self.header.block_size()
+    }
+
+    pub fn to_bytes(&self, sequence: u64, in_ring: bool) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(HEADER_SIZE + self.packed.len());
+        Header { sequence, in_ring, ..self.header }.write_to(&mut bytes);
+        bytes.extend(&self.packed);
+        bytes
+    }
+}
+
+#[derive(Default)]
+struct Draft {
+    tables: Tables,
+    text_size: usize,
+    operations: Vec<u8>,
+    times: Vec<u8>,
+    numbers: Vec<u8>,
+    context_places: FxHashMap<u32, u64>,
+    /// The context and thread of the last call.
+    current: Option<(u32, u32)>,
+    base_ns: Option<u64>,
+    events: u64,
+    lost: u64,
+}
+
+pub struct Encoder {
+    collection: Collection,
+    compressor: zstd::bulk::Compressor<'static>,
+    draft: Draft,
+    /// By function index: one more than its place in the draft's table, or 0.
+    function_places: Vec<u32>,
+    last_ns: u64,
+}
+
+impl Encoder {
+    pub fn new(collection: Collection) -> io::Result<Self> {
+        let compressor = zstd::bulk::Compressor::new(COMPRESSION_LEVEL)?;
+        Ok(Self { collection, compressor, draft: Draft::default(), function_places: Vec::new(), last_ns: 0 })
+    }
+
+    /// About how large the block would be at most, if finished now.
+    #[inline]
+    pub fn size(&self) -> usize {
+        let draft = &self.draft;
+        draft.operations.len() + draft.times.len() + draft.numbers.len() + draft.text_size / TEXT_SHRINKAGE
+    }
+
+    /// As [`Block::events`], for what is in no block yet.
+    pub fn events(&self) -> u64 {
+        self.draft.events
+    }
+
+    /// As [`Block::lost`], for what is in no block yet.
+    pub fn lost(&self) -> u64 {
+        self.draft.lost
+    }
+
+    /// The time of the oldest event that is in no block yet.
+    pub fn oldest_ns(&self) -> Option<u64> {
+        self.draft.base_ns
+    }
+
+    #[inline]
+    pub fn add(&mut self, event: &Event) {
+        match *event {
+            Event::Enter(call) => self.add_start(op::ENTER, &call),
+            Event::Point(call) => self.add_start(op::POINT, &call),
+            Event::Exit(call, exit) => {
+                let closing = Some((call.function.index, call.start_ns));
+                self.switch(call.context, call.tid, exit.time_ns, call.functions, call.outer, closing);
+                self.put_timed(op::EXIT, code_of(&ENDS, exit.end), exit.time_ns);
+                put_varint(&mut self.draft.numbers, exit.probe_ns);
+                self.draft.events += u64::from(exit.end.is_seen());
+            }
+            // The next event of its context says the same.
+            Event::Open(_) => {}
+            Event::Tally(time_ns, function, totals) => self.add_tally(time_ns, function, totals),
+            Event::Note(time_ns, note) => self.add_note(time_ns, note, false),
+            Event::Reminder(time_ns, note) => self.add_note(time_ns, note, true),
+        }
+    }
+
+    /// States a context's open calls, as of `time_ns`.
+    pub fn add_stack(&mut self, stack: &Stack, functions: &[Function], time_ns: u64) {
+        self.switch(&stack.context, stack.tid, time_ns, functions, &stack.calls, None);
+    }
+
+    /// `None` if nothing has been added.
+    pub fn finish(&mut self) -> io::Result<Option<Block>> {
+        let mut draft = std::mem::take(&mut self.draft);
+        let Some(base_ns) = draft.base_ns else { return Ok(None) };
+        for (index, _) in &draft.tables.functions {
+            self.function_places[*index as usize] = 0;
+        }
+        draft.tables.collection = self.collection.clone();
+        let mut raw = Vec::new();
+        for section in [&serde_json::to_vec(&draft.tables)?, &draft.operations, &draft.times, &draft.numbers]
+        {
+            put_varint(&mut raw, section.len() as u64);
+            raw.extend(section);
+        }
+        debug_assert!(raw.len() <= MAX_PAYLOAD);
+        let mut packed = self.compressor.compress(&raw)?;
+        packed.shrink_to_fit();
+        let (packed_size, raw_size, checksum) =
+            (packed.len() as u32, raw.len() as u32, crc32fast::hash(&packed));
+        let header = Header { in_ring: false, sequence: 0, base_ns, packed_size, raw_size, checksum };
+        Ok(Some(Block { header, packed, end_ns: self.last_ns, events: draft.events, lost: draft.lost }))
+    }
+
+    #[inline]
+    fn add_start(&mut self, operation: u64, call: &Call) {
+        self.switch(call.context, call.tid, call.start_ns, call.functions, call.outer, None);
+        let place = self.place_of(call.function);
+        self.put_timed(operation, place, call.start_ns);
+        self.draft.events += 1;
+    }
+
+    fn add_tally(&mut self, time_ns: u64, function: &Function, totals: Tally) {
+        let place = self.place_of(function);
+        self.put_timed(op::TALLY, place, time_ns);
+        let flags = code_of(&MODES, totals.mode)
+            | (u64::from(totals.estimated.is_some()) * tally::ESTIMATED)
+            | (u64::from(totals.throttled) * tally::THROTTLED)
+            | (u64::from(totals.changed) * tally::CHANGED);
+        for number in [flags, totals.counted, totals.estimated.unwrap_or(0), totals.interval.into()] {
+            put_varint(&mut self.draft.numbers, number);
+        }
+    }
+
+    fn add_note(&mut self, time_ns: u64, note: &Note, is_reminder: bool) {
+        self.put_timed(op::NOTE, is_reminder.into(), time_ns);
+        let draft = &mut self.draft;
+        match note {
+            Note::Gap { lost, .. } => draft.lost += lost,
+            // Contexts are then described again, under their new names.
+            Note::ThreadName { .. } => (draft.context_places, draft.current) = Default::default(),
+            _ => {}
+        }
+        draft.text_size += serde_json::to_string(note).map_or(0, |json| json.len());
+        draft.tables.notes.push(note.clone());
+    }
+
+    /// Makes a context current. At its first use in a block, states its open calls: `outer`, then `innermost`.
+    #[inline]
+    fn switch(
+        &mut self,
+        context: &Context,
+        tid: u32,
+        time_ns: u64,
+        functions: &[Function],
+        outer: &[OpenCall],
+        innermost: Option<(u32, u64)>,
+    ) {
+        let draft = &mut self.draft;
+        if draft.current.replace((context.id, tid)) == Some((context.id, tid)) {
+            return;
+        }
+        let next_place = draft.tables.contexts.len() as u64;
+        let place = *draft.context_places.entry(context.id).or_insert(next_place);
+        put_varint(&mut draft.operations, place << op::BITS | op::SWITCH);
+        put_varint(&mut draft.numbers, tid.into());
+        if place != next_place {
+            return;
+        }
+        draft.tables.contexts.push(context.clone());
+        draft.text_size += 40 + context.name.len();
+        self.put_timed(op::STACK, outer.len() as u64 + u64::from(innermost.is_some()), time_ns);
+        for (function, start_ns) in outer.iter().map(|call| (call.function, call.start_ns)).chain(innermost) {
+            let place = self.place_of(&functions[function as usize]);
+            put_varint(&mut self.draft.numbers, place);
+            put_varint(&mut self.draft.numbers, self.last_ns.saturating_sub(start_ns));
+        }
+    }
+
+    #[inline]
+    fn place_of(&mut self, function: &Function) -> u64 {
+        if self.function_places.len() <= function.index() {
+            self.function_places.resize(function.index() + 1, 0);
+        }
+        let place = &mut self.function_places[function.index()];
+        if *place == 0 {
+            self.draft.tables.functions.push((function.index, function.clone()));
+            self.draft.text_size += 40 + function.name.len() + function.symbol.len();
+            *place = self.draft.tables.functions.len() as u32;
+        }
+        u64::from(*place - 1)
+    }
+
+    #[inline]
+    fn put_timed(&mut self, operation: u64, operand: u64, time_ns: u64) {
+        let time_ns = time_ns.max(self.last_ns);
+        if self.draft.base_ns.is_none() {
+            (self.draft.base_ns, self.last_ns) = (Some(time_ns), time_ns);
+        }
+        put_varint(&mut self.draft.operations, operand << op::BITS | operation);
+        put_varint(&mut self.draft.times, time_ns - self.last_ns);
+        self.last_ns = time_ns;
+    }
+}
+
+#[inline]
+fn code_of<T: PartialEq>(codes: &[T], value: T) -> u64 {
+    codes.iter().position(|known| *known == value).expect("every variant has a code") as u64
+}

@@ -1,0 +1,272 @@
+//! Puts probes on sites, by the best mechanism that the kernel has.
+
+use std::ffi::{CStr, CString};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::{fs, io};
+
+use anyhow::{Context, Result, anyhow, bail};
+use aya::maps::{MapData, RingBuf};
+use aya_obj::generated::bpf_prog_type;
+use tracer_common::site::{Ending, Site};
+
+use super::btf::KernelTypes;
+use super::programs::Programs;
+use super::sys::{self, Map, ProgramKind, attach_type};
+use super::{Alarms, Guardian, Link, Rings, Tables};
+
+const EVENT_SOURCES: &str = "/sys/bus/event_source/devices";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Attach {
+    /// The first of these that works
+    Auto,
+    /// uprobe sessions (Linux 6.13)
+    Session,
+    /// uprobe_multi links (Linux 6.10)
+    Multi,
+    /// A perf event for each site
+    Perf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum KernelAttach {
+    /// fentry for functions named in full, kprobes for wildcards; each stands in for the other
+    Auto,
+    /// kprobes, which drop returns when many calls are open
+    Kprobe,
+    /// fentry and fexit, which never do, but are slower to load
+    Fentry,
+}
+
+/// The loaded kernel half.
+pub struct Kernel {
+    pub tables: Arc<Tables>,
+    pub guardian: Guardian,
+    /// Never `Auto`, once calibrated.
+    pub attach: Attach,
+    programs: Programs,
+    types: Option<KernelTypes>,
+    logger: Option<aya_log::EbpfLogger<&'static dyn log::Log>>,
+    /// Programs are loaded late, and refer to the maps by descriptor.
+    _maps: Vec<MapData>,
+}
+
+impl Kernel {
+    /// Also returns the event rings, and the ring in which the governor's alarms arrive.
+    pub fn load(
+        guardian: Guardian,
+        function_capacity: u32,
+        ring_size: usize,
+    ) -> Result<(Self, Rings, Alarms)> {
+        let (programs, mut maps) = Programs::prepare(function_capacity)?;
+        let (tables, types) = (Arc::new(Tables::new(&mut maps)?), KernelTypes::read()?);
+        let settings = tables.settings();
+        settings
+            .layout
+            .fields()
+            .try_for_each(|(field, path)| types.offset_of(path).map(|offset| field.set(offset)))?;
+        settings.daemon_pid.set(std::process::id());
+        settings.guardian_pid.set(guardian.pid);
+        let mut take = |name| maps.remove(name).context("the BPF object lacks a map");
+        let rings = Rings::open(Map::new(take("EVENTS")?)?, ring_size)?;
+        let alarms = Alarms(RingBuf::try_from(aya::maps::Map::RingBuf(take("ALARMS")?))?);
+        let _maps = maps.into_values().collect();
+        Ok((
+            Self {
+                tables,
+                guardian,
+                attach: Attach::Auto,
+                programs,
+                types: Some(types),
+                logger: None,
+                _maps,
+            },
+            rings,
+            alarms,
+        ))
+    }
+
+    /// Frees what is needed only for arming kernel functions; it is read again on demand.
+    pub fn trim(&mut self) {
+        self.types = None;
+    }
+
+    /// Passes on the kernel half's diagnostics, under `-v`.
+    pub fn flush_log(&mut self) {
+        self.logger.iter_mut().for_each(aya_log::EbpfLogger::flush);
+    }
+
+    /// Follows forks, execs, exits, renames and fatal signals. The programs report on members only.
+    pub fn follow_processes(&mut self, with_cgroups: bool) -> Result<Vec<Link>> {
+        let names = [
+            c"sched_process_exit",
+            c"sched_process_exec",
+            c"sched_process_fork",
+            c"signal_deliver",
+            c"task_rename",
+        ];
+        let attach = |name: &CStr| {
+            let program = self.programs.for_tracepoint(name.to_str()?)?;
+            if log::log_enabled!(log::Level::Debug) && name == c"sched_process_fork" {
+                self.logger = Some(aya_log::EbpfLogger::init_from_id(
+                    sys::fd_info(&program, "prog_id").context("the program has no id")?,
+                )?);
+            }
+            Ok(self.guardian.ignore(
+                sys::attach_tracepoint(&program, name)
+                    .with_context(|| format!("cannot attach to the tracepoint {name:?}"))?,
+            ))
+        };
+        names.into_iter().chain(with_cgroups.then_some(c"cgroup_mkdir")).map(attach).collect()
+    }
+
+    /// Probes `(offset, site)` pairs in a file, for one process or for all.
+    ///
+    /// With `exits_only` no call begins, and those that are open still end.
+    pub fn link_user(
+        &mut self,
+        path: &Path,
+        sites: &[(u64, Site)],
+        pid: Option<u32>,
+        exits_only: bool,
+    ) -> Result<Vec<Link>> {
+        let path = CString::new(path.as_os_str().as_bytes())?;
+        let (mut plain, mut returns, mut sessions) = (Vec::new(), Vec::new(), Vec::new());
+        for &(offset, site) in sites {
+            // A session must hold only sites where the trampoline is safe: in a forked child, which its
+            // program never sees, the kernel installs the trampoline unasked.
+            if site.ends_by(Ending::Trampoline) && self.attach == Attach::Session && !exits_only {
+                sessions.push((offset, site.0));
+                continue;
+            }
+            returns.extend(site.ends_by(Ending::Trampoline).then_some((offset, site.0)));
+            plain.extend(if exits_only {
+                site.is_exit().then_some((offset, site.without_entry().0))
+            } else {
+                Some((offset, site.0))
+            });
+        }
+        let mut links = Vec::new();
+        for (name, sites) in [("user_return", returns), ("user_site", plain), ("user_session", sessions)] {
+            let on_return = name == "user_return";
+            if self.attach == Attach::Perf {
+                for (offset, cookie) in sites {
+                    let event = open_probe("uprobe", Some(&path), offset, on_return, pid)?;
+                    let program = self.programs.for_probes(name, attach_type::NONE)?;
+                    links.push(self.guardian.adopt(sys::link_one(
+                        program,
+                        attach_type::PERF_EVENT,
+                        Some(event),
+                        cookie,
+                    )?));
+                }
+            } else if !sites.is_empty() {
+                let kind = if name == "user_session" {
+                    attach_type::UPROBE_SESSION
+                } else {
+                    attach_type::UPROBE_MULTI
+                };
+                let program = self.programs.for_probes(name, kind)?;
+                links.push(self.guardian.adopt(sys::link_uprobes(
+                    program,
+                    kind,
+                    &path,
+                    &sites,
+                    on_return,
+                    pid.unwrap_or(0),
+                )?));
+            }
+        }
+        Ok(links)
+    }
+
+    /// Whether links of this kind exist. Before 6.10 their process filter matched one thread only; the
+    /// release that mended it also began to refuse a negative pid.
+    pub(super) fn supports(&mut self, attach: Attach) -> bool {
+        let (name, kind) = match attach {
+            Attach::Session => ("user_session", attach_type::UPROBE_SESSION),
+            Attach::Multi => ("user_site", attach_type::UPROBE_MULTI),
+            _ => return true,
+        };
+        let Ok(program) = self.programs.for_probes(name, kind) else { return false };
+        let error = |pid| {
+            sys::link_uprobes(program, kind, c"/", &[(0, 0)], false, pid)
+                .err()
+                .and_then(|error| error.raw_os_error())
+        };
+        error(0) == Some(libc::EBADF) && error(u32::MAX) == Some(libc::EINVAL)
+    }
+
+    pub fn has_kprobes() -> bool {
+        Path::new(EVENT_SOURCES).join("kprobe").exists()
+    }
+
+    pub fn link_kprobe(&mut self, address: u64, site: Site) -> Result<Vec<Link>> {
+        if !Self::has_kprobes() {
+            bail!("this kernel has no kprobes (CONFIG_KPROBE_EVENTS is off)");
+        }
+        let link = |on_return| {
+            let event = open_probe("kprobe", None, address, on_return, None)?;
+            let program = self
+                .programs
+                .for_probes(if on_return { "kprobe_return" } else { "kprobe_entry" }, attach_type::NONE)?;
+            Ok(self.guardian.adopt(sys::link_one(program, attach_type::PERF_EVENT, Some(event), site.0)?))
+        };
+        halves(site).map(link).collect()
+    }
+
+    pub fn link_fentry(&mut self, module: Option<&str>, symbol: &str, site: Site) -> Result<Vec<Link>> {
+        let types = match &mut self.types {
+            Some(types) => types,
+            none => none.insert(KernelTypes::read()?),
+        };
+        let id =
+            types.function_id(module, symbol).context("fentry needs BTF for it, and the kernel has none")?;
+        let module_btf = module.and_then(sys::module_btf);
+        let link = |on_return| {
+            let (name, kind) =
+                if on_return { ("fexit", attach_type::FEXIT) } else { ("fentry", attach_type::FENTRY) };
+            let target = Some((id, module_btf.as_ref().map(AsFd::as_fd)));
+            let program = self.programs.load(
+                name,
+                &ProgramKind {
+                    program_type: bpf_prog_type::BPF_PROG_TYPE_TRACING as u32,
+                    attach_type: kind,
+                    target,
+                },
+            );
+            let program = program.map_err(|_| anyhow!("the kernel refuses fentry on it"))?;
+            Ok(self.guardian.adopt(
+                sys::link_one(&program, kind, None, site.0).context("the kernel refuses fentry on it")?,
+            ))
+        };
+        halves(site).map(link).collect()
+    }
+}
+
+/// The return probe (true) and the entry probe (false), as far as they are wanted.
+fn halves(site: Site) -> impl Iterator<Item = bool> {
+    [true, false].into_iter().filter(move |&on_return| !on_return || site.ends_by(Ending::Trampoline))
+}
+
+fn open_probe(
+    source: &str,
+    path: Option<&CStr>,
+    place: u64,
+    on_return: bool,
+    pid: Option<u32>,
+) -> io::Result<OwnedFd> {
+    let kind = fs::read_to_string(format!("{EVENT_SOURCES}/{source}/type"))
+        .ok()
+        .and_then(|text| text.trim().parse().ok());
+    let kind = kind.ok_or_else(|| io::Error::other(format!("this kernel has no {source}s")))?;
+    // An event for every process must name a CPU, but its program runs on all of them.
+    sys::open_perf_event(pid.map_or(-1, |pid| pid as i32), if pid.is_some() { -1 } else { 0 }, |event| {
+        (event.type_, event.config) = (kind, on_return.into());
+        event.__bindgen_anon_3.config1 = path.map_or(0, |path| path.as_ptr() as u64);
+        event.__bindgen_anon_4.config2 = place;
+    })
+}

@@ -1,0 +1,27 @@
+//! The only user of aya and of raw system calls: loading, links, rings and maps.
+
+mod btf;
+mod calibrate;
+mod guardian;
+mod links;
+mod programs;
+mod rings;
+mod sys;
+mod tables;
+
+pub use guardian::{Guardian, Link};
+pub use links::{Attach, Kernel, KernelAttach};
+pub use rings::{Alarms, Record, Rings};
+pub use sys::{cpu_time_of, monotonic_ns, wait_for_running_programs};
+pub use tables::Tables;
+
+/// Fails, with the way out, unless this process may load tracing programs.
+pub fn check_privileges() -> anyhow::Result<()> {
+    use rustix::thread::CapabilitySet as Set;
+    let held = rustix::thread::capabilities(None)?.effective;
+    anyhow::ensure!(
+        held.contains(Set::SYS_ADMIN) || held.contains(Set::BPF | Set::PERFMON),
+        "recording needs root, to load its eBPF programs"
+    );
+    Ok(())
+}

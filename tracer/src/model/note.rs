@@ -1,0 +1,115 @@
+//! The rare events. They are stored as JSON, under the same names that `print --json` shows.
+
+use serde::{Deserialize, Serialize};
+
+/// Something other than a call. Match its variants with `..`: they may gain fields.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each variant's comment covers its fields")]
+pub enum Note {
+    /// The collection began, or was changed through `ctl`.
+    Settings(Box<Settings>),
+    /// A user's `ctl mark`.
+    #[non_exhaustive]
+    Mark { text: String },
+    /// The trace is incomplete from `since_ns` until now. `lost` events are known to be missing.
+    #[non_exhaustive]
+    Gap { cause: GapCause, lost: u64, since_ns: u64, detail: String },
+    /// A process was first seen, or has replaced its program (`exec`).
+    #[non_exhaustive]
+    Process { pid: u32, ns_pid: Option<u32>, name: String, command: Vec<String>, exec: bool },
+    /// A process made another.
+    #[non_exhaustive]
+    Fork { pid: u32, tid: u32, child: u32 },
+    /// A process mapped a program or a library.
+    #[non_exhaustive]
+    Module { pid: u32, path: String },
+    /// A thread took a new name.
+    #[non_exhaustive]
+    ThreadName { pid: u32, tid: u32, name: String },
+    /// A thread took a signal that dumps core, with these calls open, outermost first.
+    #[non_exhaustive]
+    Signal { pid: u32, tid: u32, signal: i32, name: String, open_calls: Vec<String> },
+    /// A process ended, with a status or by a signal.
+    #[non_exhaustive]
+    ProcessExit { pid: u32, status: Option<i32>, signal: Option<i32> },
+    /// A snapshot was taken.
+    #[non_exhaustive]
+    Snapshot { condition: String, detail: String },
+    /// The collection stopped cleanly.
+    #[non_exhaustive]
+    Stop { reason: String },
+    /// A kind of note that a later version writes.
+    #[serde(other)]
+    Unknown,
+}
+
+/// Why something is missing from a trace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum GapCause {
+    /// A ring or a kernel table was full.
+    Overflow,
+    /// The kernel had no return probe to spare.
+    MissedReturn,
+    /// Calls nested beyond the depth limit; they are counted, but not recorded.
+    TooDeep,
+    /// A file could not be written.
+    WriteError,
+    /// Code may have run before it was armed.
+    Unarmed,
+    /// The reader skipped blocks that are damaged or missing.
+    Damage,
+    /// A cause that a later version knows.
+    #[serde(other)]
+    Unknown,
+}
+
+/// What a collection was asked to do.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Settings {
+    /// The probes, as typed.
+    pub probes: Vec<String>,
+    /// Which processes, in words.
+    pub scope: String,
+    /// The kernel mechanism that holds the user probes.
+    pub attach: String,
+    /// What is in force.
+    pub steering: Steering,
+    /// What the command line asked for.
+    pub initial: Steering,
+}
+
+/// The settings that can change live, as typed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Steering {
+    /// The add list.
+    pub filter: Vec<String>,
+    /// The subtract list.
+    pub exclude: Vec<String>,
+    /// Sampling rules. The last that matches holds.
+    pub sample: Vec<String>,
+    /// The overhead budget, as a share of 1.
+    pub overhead: Option<f64>,
+}
+
+impl Note {
+    /// The process that it is about, if it is about one.
+    pub fn pid(&self) -> Option<u32> {
+        match *self {
+            Self::Process { pid, .. }
+            | Self::Fork { pid, .. }
+            | Self::Module { pid, .. }
+            | Self::ThreadName { pid, .. }
+            | Self::Signal { pid, .. }
+            | Self::ProcessExit { pid, .. } => Some(pid),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Says why nothing was selected, and what would work.
+
+use anyhow::{Result, anyhow, bail};
+
+use super::Plan;
+use super::select::Candidate;
+use crate::spec::{Filters, NameSelector, Pattern, ProbeSpec};
+use crate::symbols::dwarf::Dwarf;
+use crate::symbols::{Elf, ObjectFile};
+use crate::text::{closest, counted, quoted, some_of};
+
+pub(super) fn no_function(
+    spec: &ProbeSpec,
+    selector: &NameSelector,
+    file: &ObjectFile,
+    elf: &Elf,
+    candidates: &[Candidate],
+) -> anyhow::Error {
+    let (typed, file_name, dwarf) = (&selector.text, file.file_name(), Dwarf::of(elf));
+    let last = typed.rsplit("::").next().unwrap_or(typed);
+    if elf.symbols.iter().any(|symbol| symbol.is_ifunc && symbol.name == *typed) {
+        return anyhow!(
+            "`{typed}` in {file_name} is an IFUNC whose implementations are not in the file\n  probe a function that calls it"
+        );
+    }
+    let hosts = dwarf
+        .as_ref()
+        .filter(|_| !selector.is_glob())
+        .map(|dwarf| dwarf.inlined_into(last))
+        .unwrap_or_default();
+    if !hosts.is_empty() && !candidates.iter().any(|candidate| candidate.name.function == last) {
+        return anyhow!(
+            "`{typed}` exists only inlined in {file_name}, so it has no entry to probe\n  probe what it was inlined into: {}",
+            some_of(&hosts, 5)
+        );
+    }
+    let names = candidates
+        .iter()
+        .flat_map(|candidate| [candidate.name.display.as_str(), candidate.name.function.as_str()]);
+    let meant = closest(typed, names).map(|meant| format!("did you mean `{meant}`?  ")).unwrap_or_default();
+    let (state, advice) = match (elf.is_stripped, &dwarf) {
+        (true, _) if meant.is_empty() => {
+            ("; stripped", "\n  for its other functions, install its debug symbols or add --debug-dir DIR")
+        }
+        (_, None) => ("; no debug info", ""),
+        _ => ("", ""),
+    };
+    let (count, all) = (counted(candidates.len(), "function"), quoted(&format!("{}:*", spec.object)));
+    anyhow!(
+        "no function `{typed}` in {file_name} ({count}{state})\n  {meant}See them all: tracer list --probe {all}{advice}"
+    )
+}
+
+/// A warning for each pattern that matches no function.
+pub fn unmatched<'a>(plan: &Plan, patterns: impl IntoIterator<Item = &'a Pattern>) -> Vec<String> {
+    let idle = patterns
+        .into_iter()
+        .filter(|pattern| !plan.probed().any(|planned| pattern.matches(&planned.function.name)));
+    idle.map(|pattern| format!("`{pattern}` matches no probed function{}", expansion_hint(pattern))).collect()
+}
+
+/// A pattern that names a file may be what the shell made of one with a `*`.
+fn expansion_hint(pattern: &Pattern) -> String {
+    let text = pattern.to_string();
+    match text.split_once('.') {
+        Some((stem, _)) if std::path::Path::new(&text).exists() => {
+            format!(
+                "\n  `{text}` is a file here, so the shell may have expanded the pattern; quote it: '{stem}.*'"
+            )
+        }
+        _ => String::new(),
+    }
+}
+
+/// Fails if the filters leave nothing. `rerun` gives the user's command with some words replaced or added.
+pub fn check_selection(
+    plan: &Plan,
+    specs: &[ProbeSpec],
+    filters: &Filters,
+    rerun: impl Fn(Option<&str>, &str) -> String,
+) -> Result<()> {
+    if plan.probed().any(|planned| filters.pass(&planned.function.name)) {
+        return Ok(());
+    }
+    let mut names: Vec<&str> = plan.probed().map(|planned| planned.function.name.as_str()).collect();
+    names.dedup();
+    let there_are = format!("the probed functions are named: {}", some_of(&names, 6));
+    let Some(pattern) = filters.add.first().filter(|_| !names.iter().any(|name| filters.adds(name))) else {
+        bail!("--exclude leaves nothing to trace\n  {there_are}\n  drop an --exclude, or add --allow-empty");
+    };
+    let (text, hint) = (pattern.to_string(), expansion_hint(pattern));
+    let symbols = || plan.probed().map(|planned| planned.function.symbol.as_str());
+    let as_function = format!("*.*.{}", text.rsplit(['.', ':']).next().unwrap_or_default());
+    let as_package = format!("*.{text}");
+    let works = |text: &&String| {
+        *text != "*.*.*"
+            && text.parse::<Pattern>().is_ok_and(|pattern| names.iter().any(|name| pattern.matches(name)))
+    };
+    let literal = pattern.literal_parts();
+    let fix = if !hint.is_empty() {
+        hint.trim_start().to_owned()
+    } else if let Some(better) = [&as_package, &as_function].into_iter().find(works) {
+        format!(
+            "a pattern starts with the component; this one matches:\n    {}",
+            rerun(Some(&text), &quoted(better))
+        )
+    } else if symbols()
+        .any(|symbol| symbol.contains('_') && pattern.matches(&format!("{}._", symbol.replacen('_', ".", 2))))
+    {
+        format!(
+            "C has no namespaces; to split names at their underscores:\n    {}",
+            rerun(None, "--naming prefix")
+        )
+    } else if !literal.is_empty() && !specs.is_empty() {
+        let rule = |spec: &ProbeSpec| {
+            format!("--map {}", quoted(&format!("{}={spec}", literal[..literal.len().min(2)].join("."))))
+        };
+        let why = match symbols().any(|symbol| symbol.contains([':', '.'])) {
+            true => "a function's component is its first namespace",
+            false => "C has no namespaces, so a function's component is its library",
+        };
+        format!(
+            "{why}; to put these in `{}`:\n    {}",
+            literal[0],
+            rerun(None, &specs.iter().map(rule).collect::<Vec<_>>().join(" "))
+        )
+    } else {
+        "a pattern is COMPONENT[.PACKAGE[.FUNCTION]]; `tracer list` shows every name".to_owned()
+    };
+    bail!("--filter `{text}` matches nothing\n  {there_are}\n  {fix}")
+}

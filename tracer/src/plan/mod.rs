@@ -1,0 +1,218 @@
+//! From a request to the list of what is probed, where, and under which name. It needs no privileges.
+
+mod explain;
+mod kernel;
+mod naming;
+mod select;
+mod sites;
+mod user;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use tracer_common::id::FunctionId;
+use tracer_common::site::Site;
+
+pub use self::explain::{check_selection, unmatched};
+use crate::model::Function;
+use crate::spec::{MapRule, ProbeSpec};
+use crate::symbols::ObjectFile;
+use crate::symbols::locate::Survey;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Returns {
+    /// The trampoline where it is provably safe, and sites elsewhere
+    Auto,
+    /// Probe each function's own exits: always safe, but slower
+    Sites,
+    /// Replace the return address: kills programs that throw, panic or switch stacks
+    Trampoline,
+    /// Record entries only
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Naming {
+    /// By namespace; for C, by object and source file
+    Auto,
+    /// Split C names at their first two underscores
+    Prefix,
+}
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub returns: Returns,
+    pub naming: Naming,
+    pub maps: Vec<MapRule>,
+    pub stripped_namespaces: Vec<String>,
+    pub debug_dirs: Vec<PathBuf>,
+    /// Move entry probes to instructions that the kernel emulates.
+    pub cheap_entries: bool,
+}
+
+/// One probe of a function.
+#[derive(Clone, Copy, Debug)]
+pub struct PlannedSite {
+    /// As `nm` prints it.
+    pub address: u64,
+    /// In the file.
+    pub offset: u64,
+    pub site: Site,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Home {
+    /// An index into [`Plan::objects`].
+    Object(usize),
+    Kernel {
+        module: Option<String>,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct Planned {
+    pub function: Function,
+    pub id: FunctionId,
+    pub home: Home,
+    pub sites: Vec<PlannedSite>,
+    /// Never `Auto`.
+    pub returns: Returns,
+    pub reason: String,
+    /// See `tracer_common::tables::Function::REENTERS`.
+    pub reenters: bool,
+    /// Not a function of the user's, but the probes that follow an object's fibers.
+    pub is_helper: bool,
+    /// Named in full, not by a wildcard.
+    pub is_exact: bool,
+    /// Taken away by `ctl probe remove`.
+    pub is_removed: bool,
+}
+
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct Skipped {
+    pub symbol: String,
+    pub object: String,
+    pub reason: String,
+}
+
+/// It only grows, so a function's number holds for the whole collection.
+pub struct Plan {
+    options: Options,
+    pub objects: Vec<ObjectFile>,
+    /// Function 1 comes first; number 0 is the calibration's.
+    functions: Vec<Planned>,
+    pub skipped: Vec<Skipped>,
+    /// For each object, and for the kernel as `None`.
+    entries: HashMap<Option<usize>, crate::symbols::code::Probed>,
+    components: HashMap<String, u32>,
+    packages: HashMap<String, u32>,
+}
+
+/// The numbers of the functions that a probe selects, or why there are none.
+pub type Selection = Result<Vec<u32>>;
+
+impl Plan {
+    pub fn new(options: Options) -> Self {
+        let (objects, functions, skipped, entries, components, packages) = Default::default();
+        Self { options, objects, functions, skipped, entries, components, packages }
+    }
+
+    /// Plans the functions that are new, and returns each probe's selection.
+    pub fn add(&mut self, specs: &[ProbeSpec], survey: &Survey) -> Vec<Selection> {
+        let files: Vec<_> = specs
+            .iter()
+            .map(|spec| if spec.is_kernel() { Ok(Vec::new()) } else { survey.find(&spec.object) })
+            .collect();
+        let mut selections: Vec<Option<Selection>> =
+            specs.iter().map(|spec| spec.is_kernel().then(|| self.add_kernel(spec))).collect();
+        let mut done = Vec::new();
+        for file in files.iter().flatten().flatten() {
+            if done.contains(&file.identity) {
+                continue;
+            }
+            done.push(file.identity);
+            let is_here =
+                |index: &usize| files[*index].iter().flatten().any(|other| other.identity == file.identity);
+            let indexes: Vec<usize> = (0..specs.len()).filter(is_here).collect();
+            let found = self.add_object(
+                file,
+                &indexes.iter().map(|&index| &specs[index]).collect::<Vec<_>>(),
+                survey,
+            );
+            // Of several files with one name, it is enough that one has the function.
+            for (index, found) in indexes.into_iter().zip(found) {
+                selections[index] = Some(match (selections[index].take(), found) {
+                    (Some(Ok(earlier)), found) => {
+                        Ok(earlier.into_iter().chain(found.unwrap_or_default()).collect())
+                    }
+                    (Some(Err(error)), Err(_)) => Err(error),
+                    (_, found) => found,
+                });
+            }
+        }
+        selections
+            .into_iter()
+            .zip(files)
+            .map(|(selection, files)| selection.unwrap_or_else(|| files.map(|_| Vec::new())))
+            .collect()
+    }
+
+    pub fn get(&self, number: u32) -> &Planned {
+        &self.functions[number as usize - 1]
+    }
+
+    pub fn set_removed(&mut self, number: u32, is_removed: bool) {
+        self.functions[number as usize - 1].is_removed = is_removed;
+    }
+
+    /// One more than the highest number.
+    pub fn end(&self) -> u32 {
+        self.functions.len() as u32 + 1
+    }
+
+    /// With their numbers.
+    pub fn all(&self) -> impl Iterator<Item = (u32, &Planned)> {
+        (1..).zip(&self.functions)
+    }
+
+    /// The user's functions.
+    pub fn probed(&self) -> impl Iterator<Item = &Planned> {
+        self.functions.iter().filter(|planned| !planned.is_helper && !planned.is_removed)
+    }
+
+    /// Adds a function that has no sites yet.
+    fn push(&mut self, function: Function, home: Home, is_exact: bool) -> Result<u32> {
+        let intern = |table: &mut HashMap<String, u32>, name: &str| {
+            let next = table.len() as u32;
+            *table.entry(name.to_owned()).or_insert(next)
+        };
+        let package = function.name.rsplit_once('.').map_or("", |(package, _)| package);
+        let component = package.split_once('.').map_or("", |(component, _)| component);
+        let number = self.end();
+        let id = FunctionId::new(
+            intern(&mut self.components, component),
+            intern(&mut self.packages, package),
+            number,
+        );
+        let id = id.context(
+            "more than 4 million functions, or 262,144 components, are selected\n  narrow the probes",
+        )?;
+        let (function, sites, reason) = (Function { index: number, ..function }, Vec::new(), String::new());
+        let returns = Returns::Off;
+        self.functions.push(Planned {
+            function,
+            id,
+            home,
+            sites,
+            returns,
+            reason,
+            reenters: false,
+            is_helper: false,
+            is_exact,
+            is_removed: false,
+        });
+        Ok(number)
+    }
+}

@@ -1,0 +1,77 @@
+//! Gives a function its `component.package.function`.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use super::{Naming, Options};
+use crate::spec::{MapRule, name_part};
+use crate::symbols::demangle::{Language, SourceName};
+use crate::symbols::dwarf::DebugInfo;
+
+/// Longer names are cut, so that none can swamp a block.
+const MAX_PART_LENGTH: usize = 256;
+const MAX_SYMBOL_LENGTH: usize = 1024;
+
+pub struct Namer<'a> {
+    pub options: &'a Options,
+    pub object_name: String,
+    pub debug_info: &'a DebugInfo,
+    /// Outermost scopes that some symbol shows to be classes.
+    pub classes: HashSet<&'a str>,
+}
+
+impl Namer<'_> {
+    pub fn name(&self, source: &SourceName, address: u64, rule: Option<&MapRule>) -> String {
+        let visible =
+            source.scopes.iter().filter(|scope| !self.debug_info.inline_namespaces.contains(*scope));
+        let mut scopes: Vec<&str> = visible.map(String::as_str).collect();
+        for namespace in &self.options.stripped_namespaces {
+            let levels: Vec<&str> = namespace.trim().trim_end_matches("::").split("::").collect();
+            if scopes.starts_with(&levels) {
+                scopes.drain(..levels.len());
+            }
+        }
+        let file = self
+            .debug_info
+            .sources
+            .get(&address)
+            .and_then(|source| Path::new(&source.file).file_stem()?.to_str());
+        let function = source.function.as_str();
+        let (component, package, function) = match scopes[..] {
+            [] if self.options.naming == Naming::Prefix => {
+                match function.trim_start_matches('_').splitn(3, '_').collect::<Vec<_>>()[..] {
+                    [component, package, function] => (component, package.to_owned(), function),
+                    [component, function] => (component, String::new(), function),
+                    _ => (self.object_name.as_str(), String::new(), function),
+                }
+            }
+            [] => (self.object_name.as_str(), file.unwrap_or_default().to_owned(), function),
+            [first, ..] if source.language == Language::Cpp && self.is_class(first) => {
+                (self.object_name.as_str(), scopes.join("::"), function)
+            }
+            [first, ref rest @ ..] => (first, rest.join("::"), function),
+        };
+        join(component, &package, function, rule)
+    }
+
+    /// A mangled name does not say. Where nothing else does, the usual capital letter decides.
+    fn is_class(&self, scope: &str) -> bool {
+        let info = self.debug_info;
+        !info.namespaces.contains(scope)
+            && (info.classes.contains(scope)
+                || self.classes.contains(scope)
+                || scope.starts_with(char::is_uppercase))
+    }
+}
+
+pub fn join(component: &str, package: &str, function: &str, rule: Option<&MapRule>) -> String {
+    let component = rule.map_or(component, |rule| &rule.component);
+    let package = rule.and_then(|rule| rule.package.as_deref()).unwrap_or(package);
+    [component, package, function]
+        .map(|part| name_part(&part[..part.floor_char_boundary(MAX_PART_LENGTH)]))
+        .join(".")
+}
+
+pub fn shortened(symbol: &str) -> String {
+    symbol[..symbol.floor_char_boundary(MAX_SYMBOL_LENGTH)].to_owned()
+}

@@ -1,0 +1,126 @@
+//! Chooses how a function's returns are seen, and places its probes.
+
+use std::collections::BTreeMap;
+
+use tracer_common::site::{Ending, Site};
+
+use super::{Options, Returns};
+use crate::symbols::code::{Code, EntryRules, ExitKind, Exits, Probed, Spot};
+
+/// A place where a function's calls begin.
+#[derive(Clone, Copy, Debug)]
+pub struct Start {
+    pub address: u64,
+    pub is_part: bool,
+}
+
+pub struct Subject<'a> {
+    pub starts: &'a [Start],
+    pub is_go: bool,
+    /// Go assembly, which does not keep the goroutine in a register.
+    pub is_go_assembly: bool,
+    pub is_exact: bool,
+}
+
+pub struct Placement {
+    /// By address.
+    pub sites: BTreeMap<u64, Site>,
+    pub returns: Returns,
+    pub reason: String,
+    pub reenters: bool,
+}
+
+pub fn site_at(spot: Spot) -> Site {
+    Site(if spot.is_emulated { 0 } else { Site::STEPPED })
+}
+
+/// Whether any entry of the function can be probed, whatever the choice of returns.
+pub fn has_entry(code: &Code, address: u64) -> bool {
+    code.entry(address, EntryRules { cheapest: false, at_return_address: true, is_go: false }).is_some()
+}
+
+pub fn place(code: &mut Code, subject: &Subject, probed: &Probed, options: &Options) -> Placement {
+    let rules = |at_return_address| EntryRules {
+        cheapest: options.cheap_entries,
+        at_return_address,
+        is_go: subject.is_go,
+    };
+    let exits: Result<Vec<Exits>, _> =
+        subject.starts.iter().map(|start| code.exits(start.address, probed, subject.is_exact)).collect();
+    let reenters = exits.iter().flatten().any(|exits| exits.reenters)
+        || subject.starts.iter().any(|start| {
+            start.is_part || code.entry(start.address, rules(false)).is_some_and(|entry| entry.is_revisited)
+        });
+    let (returns, reason) = match (options.returns, &exits) {
+        (Returns::Off, _) => (Returns::Off, "--returns off".to_owned()),
+        (Returns::Trampoline, _) if !reenters => (Returns::Trampoline, "--returns trampoline".to_owned()),
+        (_, _) if subject.is_go_assembly => {
+            (Returns::Off, "Go assembly may be outside any goroutine".to_owned())
+        }
+        (_, Err(why)) => (Returns::Off, (*why).to_owned()),
+        (Returns::Sites, _) => (Returns::Sites, "--returns sites".to_owned()),
+        _ => match check_trampoline(code, subject, reenters) {
+            Ok(()) => (Returns::Trampoline, "all that it calls is known, and cannot unwind".to_owned()),
+            Err(why) => (Returns::Sites, why),
+        },
+    };
+    // Telling a loop's next round from a new call takes the exits, even if they are not recorded.
+    let ending = match returns {
+        Returns::Trampoline => Ending::Trampoline,
+        Returns::Off if !reenters || exits.is_err() || subject.is_go_assembly => Ending::Unseen,
+        _ => Ending::Sites,
+    };
+    let mut sites = BTreeMap::new();
+    if ending == Ending::Sites {
+        for (spot, kind) in exits.into_iter().flatten().flat_map(|exits| exits.sites) {
+            let site = match kind {
+                ExitKind::Return => site_at(spot).with(Site::RETURN),
+                ExitKind::TailCall { condition, callee } => site_at(spot).with_tail_call(condition, callee),
+            };
+            sites.insert(spot.address, site);
+        }
+    }
+    for start in subject.starts {
+        let Some(entry) = code.entry(start.address, rules(ending == Ending::Trampoline)) else { continue };
+        let exit = sites.get(&entry.spot.address).copied().filter(|_| entry.stack_offset == 0);
+        let site = exit.unwrap_or(site_at(entry.spot)).with_entry(ending, entry.stack_offset);
+        sites.insert(entry.spot.address, site.with(if start.is_part { Site::PART } else { 0 }));
+    }
+    if subject.is_go {
+        sites.values_mut().for_each(|site| *site = site.with(Site::GO));
+    }
+    Placement { sites, returns, reason, reenters }
+}
+
+fn check_trampoline(code: &mut Code, subject: &Subject, reenters: bool) -> Result<(), String> {
+    if subject.is_go {
+        return Err("Go moves and walks its stacks".to_owned());
+    }
+    if reenters {
+        return Err("one call can pass its entry more than once".to_owned());
+    }
+    if seccomp_sees_trampoline(&rustix::system::uname().release().to_string_lossy()) {
+        return Err("on this kernel a seccomp filter can kill a program at the trampoline".to_owned());
+    }
+    subject.starts.iter().try_for_each(|start| code.check_trampoline(start.address))
+}
+
+/// From 6.11 the trampoline makes a system call, which only later releases hide from seccomp. A release
+/// that does not give its patch level counts as one of the early ones.
+fn seccomp_sees_trampoline(release: &str) -> bool {
+    let mut numbers =
+        release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse::<u32>().unwrap_or(0));
+    matches!([(); 3].map(|()| numbers.next().unwrap_or(0)), [6, 11, _] | [6, 12, ..14] | [6, 13, ..3])
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn kernels_whose_trampoline_meets_seccomp() {
+        let releases = ["6.10.9", "6.11.0-9-generic", "6.12.13+bpo", "6.12.14", "6.13.2", "6.13.3", "7.0.0"];
+        assert_eq!(
+            releases.map(super::seccomp_sees_trampoline),
+            [false, true, true, false, true, false, false]
+        );
+    }
+}

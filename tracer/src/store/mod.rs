@@ -1,0 +1,25 @@
+//! Traces on disk.
+
+mod index;
+mod names;
+mod reader;
+
+#[cfg(feature = "record")]
+mod directory;
+#[cfg(feature = "record")]
+mod limits;
+#[cfg(feature = "record")]
+mod snapshots;
+#[cfg(all(test, feature = "record"))]
+mod tests;
+#[cfg(feature = "record")]
+mod writer;
+
+pub use reader::{Error, Summary, Trace};
+#[cfg(feature = "record")]
+pub use {
+    directory::{Directory, Owner},
+    limits::{Limits, Wrap},
+    snapshots::{SnapshotLimits, Snapshots, remove_snapshots},
+    writer::{Writer, Written},
+};

@@ -1,0 +1,16 @@
+//! What is in other people's binaries, and where those are. All of it is untrusted input.
+
+pub mod code;
+mod debug_file;
+pub mod demangle;
+pub mod dwarf;
+mod elf;
+mod go_table;
+pub mod kallsyms;
+mod loader;
+pub mod locate;
+pub mod processes;
+mod root;
+
+pub use elf::{Elf, Symbol};
+pub use root::ObjectFile;

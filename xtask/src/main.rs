@@ -1,0 +1,7 @@
+mod apt;
+mod bpf;
+mod shell;
+mod toolchain;
+fn main() -> anyhow::Result<()> {
+    bpf::update()
+}
