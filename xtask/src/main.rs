@@ -1,7 +1,46 @@
+//! Builds, tests and measures tracer. Each task installs what it needs, and says so.
+
 mod apt;
+mod bench;
 mod bpf;
+mod demo;
+mod fuzz;
+mod guest;
 mod shell;
+mod soak;
+mod test;
 mod toolchain;
-fn main() -> anyhow::Result<()> {
-    bpf::update()
+
+use anyhow::Result;
+use clap::Parser;
+
+#[derive(Parser)]
+enum Task {
+    /// Build the kernel half, and then the release binary that embeds it
+    Build,
+    /// Run the lints and every test, here and in two QEMU guests
+    Test(test::Arguments),
+    /// Trace a small example application, and print the report
+    Demo,
+    /// Measure the tracer beside bpftrace and uftrace
+    Bench(bench::Arguments),
+    /// Record for a long time under churn, and check that nothing leaks
+    Soak(soak::Arguments),
+    /// Run the fuzz targets
+    Fuzz(fuzz::Arguments),
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Build => {
+            bpf::update()?;
+            println!("built {}", test::build_binary()?.display());
+            Ok(())
+        }
+        Task::Test(arguments) => test::run(&arguments),
+        Task::Demo => demo::run(),
+        Task::Bench(arguments) => bench::run(&arguments),
+        Task::Soak(arguments) => soak::run(&arguments),
+        Task::Fuzz(arguments) => fuzz::run(&arguments),
+    }
 }

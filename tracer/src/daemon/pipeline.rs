@@ -16,7 +16,7 @@ use super::assemble::Assembler;
 use super::order::{Item, Sorter};
 use super::protocol::{OpenCall, Progress, Thread};
 use super::recorder::Recorder;
-use super::triggers::Triggers;
+use super::triggers::{AFTERMATH_NS, Triggers};
 use crate::kernel::{Record, Rings, Tables, monotonic_ns};
 use crate::model::{Consumer, Event, Function, GapCause, Mode, Note, Tally};
 use crate::text::{counted, say, warn};
@@ -29,8 +29,6 @@ const LAG_NS: u64 = 10 * MS;
 const MAX_BLOCK_AGE_NS: u64 = 600 * MS;
 const LOSS_INTERVAL_NS: u64 = 100 * MS;
 const SWEEP_INTERVAL_NS: u64 = 2000 * MS;
-/// How much of what follows its moment a snapshot takes.
-const AFTERMATH_NS: u64 = 1000 * MS;
 const QUEUE_LENGTH: usize = 1 << 14;
 
 /// From the event loop. Each takes effect at its place among the records.

@@ -4,6 +4,9 @@ use crate::model::{End, Event, Function, Note, Stack};
 use crate::spec::{Condition, Trigger};
 use crate::text::{duration, signal_name};
 
+/// How much of what follows its moment a snapshot takes.
+pub const AFTERMATH_NS: u64 = 1_000_000_000;
+
 struct Watch {
     condition: Condition,
     /// By function number.
@@ -13,6 +16,8 @@ struct Watch {
     /// Why a snapshot is wanted. If the rate limit forbids one now, it waits.
     pending: Option<String>,
     allowed_ns: u64,
+    /// What happens until then is in the last snapshot already.
+    covered_ns: u64,
 }
 
 pub struct Triggers {
@@ -30,7 +35,7 @@ impl Triggers {
             matches: Vec::new(),
             heard_ns: Some(now_ns),
             pending: None,
-            allowed_ns: 0,
+            allowed_ns: 0, covered_ns: 0,
         };
         Self {
             watches: conditions.into_iter().map(watch).collect(),
@@ -97,7 +102,7 @@ impl Triggers {
         self.has_fired = false;
         let take = |watch: &mut Watch| {
             let why = watch.pending.take_if(|_| is_last || now_ns >= watch.allowed_ns)?;
-            watch.allowed_ns = now_ns + self.interval_ns;
+            (watch.allowed_ns, watch.covered_ns) = (now_ns + self.interval_ns, now_ns + AFTERMATH_NS.min(self.interval_ns));
             Some((watch.condition.clone(), why))
         };
         self.watches.iter_mut().filter_map(take).collect()
@@ -112,7 +117,7 @@ impl Watch {
                 self.heard_ns = Some(call.start_ns);
                 None
             }
-            _ if self.pending.is_some() => None,
+            _ if self.pending.is_some() || event.time_ns() < self.covered_ns => None,
             (Trigger::Call, Event::Enter(call) | Event::Point(call)) if is_match(call.function) => {
                 Some(format!("{} was called", call.function.name))
             }

@@ -38,6 +38,17 @@ pub enum Event<'a> {
     Reminder(u64, &'a Note),
 }
 
+impl Event<'_> {
+    /// When it happened. For [`Event::Open`] that is when the call began, which is before the events around it.
+    pub fn time_ns(&self) -> u64 {
+        match self {
+            Self::Enter(call) | Self::Point(call) | Self::Open(call) => call.start_ns,
+            Self::Exit(_, exit) => exit.time_ns,
+            Self::Tally(time_ns, ..) | Self::Note(time_ns, _) | Self::Reminder(time_ns, _) => *time_ns,
+        }
+    }
+}
+
 /// One run of the recorder.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]

@@ -75,8 +75,8 @@ impl Pattern {
 
     /// Whether the two mean the same, as `gui` and `gui.*` do.
     pub fn is_same_as(&self, other: &Self) -> bool {
-        let texts = |pattern: &Self| pattern.readings[0].clone().map(|part| part.text);
-        texts(self) == texts(other)
+        let is_same = |one: &[Part; 3], other: &[Part; 3]| one.iter().zip(other).all(|(one, other)| one.text == other.text);
+        self.readings.iter().any(|reading| other.readings.iter().any(|other| is_same(reading, other)))
     }
 
     /// The leading parts that are plain names: what a `--map` would have to call a function to match.

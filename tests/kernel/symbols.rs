@@ -1,0 +1,112 @@
+//! Whatever the build did to a function, its calls are counted exactly.
+
+use super::*;
+
+#[test]
+fn layouts_and_ways_of_stripping() {
+    let sandbox = Sandbox::with("shapes-debuglink.debug");
+    for shape in ["pie", "nopie", "based", "lld", "dynsym", "debuglink", "buildid", "mini", "zdebug"] {
+        sandbox.install(&fixture(&format!("shapes-{shape}")), "app");
+        let report = trace(
+            &sandbox,
+            &format!(
+                "--probe ./app:main --probe ./app:{{shown,hidden}} --debug-dir {} -- ./app",
+                fixture("debug").display()
+            ),
+        );
+        // The package comes from debug info, and a static function from the full symbol table.
+        let package = if ["dynsym", "mini"].contains(&shape) { "_" } else { "shapes" };
+        report.assert_exact(&[
+            (&format!("app.{package}.shown"), 7),
+            ("hidden", if shape == "dynsym" { 0 } else { 14 }),
+            ("main", 1),
+            ("main_test", 0),
+        ]);
+    }
+}
+
+#[test]
+fn a_raw_address_in_a_stripped_file() {
+    let sandbox = Sandbox::with("shapes-pie shapes-buildid");
+    let address = sandbox.json("list --entries first --probe ./shapes-pie:hidden")["functions"][0]["sites"]
+        [0]["address"]
+        .as_u64()
+        .unwrap();
+    trace(&sandbox, &format!("--probe ./shapes-buildid:{address:#x} -- ./shapes-buildid"))
+        .assert_exact(&[(&format!("{address:#x}"), 14)]);
+    assert_eq!(count(&sandbox.events(""), "exit", ""), 14);
+}
+
+#[test]
+fn ifuncs_and_versions() {
+    let sandbox = Sandbox::with("choices libchoices.so");
+    trace(&sandbox, "--probe libchoices:* -- ./choices 0").assert_exact(&[("chosen", 5), ("versioned", 6)]);
+    let memcmp_calls = |count| {
+        trace(&sandbox, &format!("--probe libc:memcmp -- ./choices {count}")).sum("memcmp", "recorded")
+    };
+    assert_eq!(memcmp_calls(100) - memcmp_calls(0), 100);
+}
+
+#[test]
+fn clones_aliases_and_odd_symbols() {
+    let sandbox = Sandbox::with("clones");
+    for options in ["", "--returns sites", "--sample 2"] {
+        assert_has(
+            &sandbox.tracer(&format!("--probe ./clones:* {options} -- ./clones")).succeeded().stderr,
+            &["skipping 1 function (refused)"],
+        );
+        let report = sandbox.report("");
+        let expected = [
+            ("split", 3),
+            ("called", 3),
+            ("copied", 3),
+            ("chilly", 2),
+            ("aliased", 2),
+            ("aliased_too", 0),
+            ("twin", 2),
+            ("sizeless", 1),
+            ("locked", 1),
+            ("price$usd", 1),
+            ("with_data", 1),
+            ("_start", 1),
+        ];
+        assert_eq!(expected.map(|(name, _)| (name, report.sum(name, "calls"))), expected, "{options}");
+        assert_eq!(["split", "called", "chilly", "sizeless"].map(|name| report.sum(name, "unwound")), [0; 4]);
+    }
+}
+
+#[test]
+fn cpp_names() {
+    let sandbox = Sandbox::with("names");
+    trace(&sandbox, "--probe ./names:* --strip-namespace acme -- ./names").assert_exact(&[
+        ("gui.Form.draw", 3),
+        ("gui.Form.operator*", 1),
+        ("gui.Form.operator()", 2),
+        ("gui._.twice", 2),
+        ("gui._.secret", 1),
+        ("names.widget.paint", 1),
+        ("names.names.gui_form_draw_all", 1),
+    ]);
+    let report = trace(
+        &sandbox,
+        "--probe ./names:draw(int) --probe ./names:operator* --probe ./names:twice<double> -- ./names",
+    );
+    report.assert_exact(&[("acme.gui::Form.draw", 1), ("operator*", 1), ("operator()", 0), ("twice", 1)]);
+}
+
+#[test]
+fn rust_and_go_names() {
+    let sandbox = Sandbox::with("mangled-legacy mangled-v0 gonames gonames-stripped");
+    for program in ["./mangled-legacy", "./mangled-v0"] {
+        let report = trace(&sandbox, &format!("--probe {program}:mangled::* -- {program}"));
+        report.assert_exact(&[
+            ("mangled.net::Socket.send", 3),
+            ("mangled.net::Socket.drop", 3),
+            ("mangled._.pass", 2),
+        ]);
+    }
+    for program in ["./gonames", "./gonames-stripped"] {
+        trace(&sandbox, &format!("--probe {program}:main.(*Server).Serve -- {program}"))
+            .assert_exact(&[("main.Server.Serve", 3)]);
+    }
+}

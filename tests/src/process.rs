@@ -1,0 +1,156 @@
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::{assert_has, wait_until};
+
+#[derive(Debug)]
+pub struct Finished {
+    pub status: ExitStatus,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Finished {
+    pub fn of(command: &mut Command) -> Self {
+        let output =
+            command.stdin(Stdio::null()).output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+        let [stdout, stderr] =
+            [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        Self { status: output.status, stdout, stderr }
+    }
+
+    #[track_caller]
+    pub fn succeeded(self) -> Self {
+        assert!(self.status.success(), "{}: {}", self.status, self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub fn failed(self, code: i32, pieces: &[&str]) -> Self {
+        assert_eq!(self.status.code(), Some(code), "{}", self.stderr);
+        assert_has(&self.stderr, pieces);
+        self
+    }
+}
+
+/// A child that does not outlive its test.
+struct Owned(Child);
+
+impl Owned {
+    fn wait(&mut self) -> ExitStatus {
+        wait_until("a process ends", || self.0.try_wait().unwrap().is_some());
+        self.0.wait().unwrap()
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        let _ = (self.0.kill(), self.0.wait());
+    }
+}
+
+/// A running `tracer record`.
+pub struct Recording {
+    child: Owned,
+    log: tempfile::NamedTempFile,
+}
+
+impl Recording {
+    pub fn start(command: &mut Command) -> Self {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let child =
+            command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log.reopen().unwrap()).spawn().unwrap();
+        let mut recording = Self { child: Owned(child), log };
+        wait_until("tracing begins", || {
+            let has_ended = recording.child.0.try_wait().unwrap().is_some();
+            let has_begun = recording.log().lines().any(|line| line.starts_with("tracing "));
+            assert!(has_begun || !has_ended, "the tracer did not start:\n{}", recording.log());
+            has_begun
+        });
+        recording
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.0.id()
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.log).unwrap()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child.0), signal).unwrap();
+    }
+
+    /// Suspends the daemon, and returns once all of its threads have stopped.
+    pub fn suspend(&self) {
+        self.signal(Signal::STOP);
+        let is_stopped = |task: fs::DirEntry| {
+            fs::read_to_string(task.path().join("stat")).map_or(true, |stat| stat.contains(") T "))
+        };
+        wait_until("the daemon stops", || {
+            fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap().flatten().all(is_stopped)
+        });
+    }
+
+    /// Waits for a successful end, and returns what was said on stderr.
+    #[track_caller]
+    pub fn wait(mut self) -> String {
+        let status = self.child.wait();
+        assert!(status.success(), "{status}: {}", self.log());
+        self.log()
+    }
+
+    #[track_caller]
+    pub fn stop(self) -> String {
+        self.signal(Signal::INT);
+        self.wait()
+    }
+}
+
+/// A fixture that answers each line with a line.
+pub struct Target {
+    child: Owned,
+    answers: BufReader<ChildStdout>,
+}
+
+impl Target {
+    pub fn start(command: &mut Command) -> Self {
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut target = Self { answers: BufReader::new(child.stdout.take().unwrap()), child: Owned(child) };
+        assert_eq!(target.answer(), "ready");
+        target
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.0.id()
+    }
+
+    pub fn send(&mut self, command: &str) {
+        self.child.0.stdin.as_ref().unwrap().write_all(format!("{command}\n").as_bytes()).unwrap();
+    }
+
+    /// Runs commands that are separated by spaces, and returns the last answer, or 0 if it is no number.
+    #[track_caller]
+    pub fn ask(&mut self, commands: &str) -> u64 {
+        let answers = commands.split(' ').map(|command| {
+            self.send(command);
+            self.answer().parse().unwrap_or(0)
+        });
+        answers.fold(0, |_, last| last)
+    }
+
+    pub fn finish(mut self) -> ExitStatus {
+        drop(self.child.0.stdin.take());
+        self.child.wait()
+    }
+
+    fn answer(&mut self) -> String {
+        let mut line = String::new();
+        assert_ne!(self.answers.read_line(&mut line).unwrap(), 0, "the target died");
+        line.trim().to_owned()
+    }
+}

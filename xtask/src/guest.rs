@@ -1,0 +1,132 @@
+//! Runs the kernel suite in QEMU, on one of Debian's kernels. The guest has no network and no disk.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+
+use crate::apt;
+use crate::shell::{Run, cache, on_path};
+use crate::test::Setting;
+
+const VERDICT: &str = "guest verdict: ";
+/// A guest that prints nothing for this long has hung.
+const SILENCE_LIMIT: Duration = Duration::from_secs(400);
+
+pub fn run_suite(series: &str, setting: &Setting, suite: &Path, filters: &[String]) -> Result<()> {
+    apt::install("the guests", &["busybox-static", "cpio", "xz-utils"])?;
+    if !on_path("qemu-system-x86_64") {
+        apt::install("the guests", &["qemu-system-x86"])?;
+    }
+    let (kernel, scratch) = (fetch_kernel(series)?, tempfile::tempdir()?);
+    let archive = pack(scratch.path(), &kernel, setting, suite, filters)?;
+    eprintln!("running the kernel suite on Linux {series}");
+    let mut qemu = Command::new("qemu-system-x86_64")
+        .args("-accel tcg -cpu max -smp 2 -m 3072 -nic none -display none -monitor none -serial stdio -no-reboot".split(' '))
+        .args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off rcupdate.rcu_expedited=1", "-kernel"])
+        .arg(kernel.join("vmlinuz"))
+        .arg("-initrd")
+        .arg(archive)
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .spawn()?;
+    let (console, (sender, lines)) =
+        (BufReader::new(qemu.stdout.take().context("no console")?), mpsc::channel());
+    std::thread::spawn(move || {
+        console.split(b'\n').map_while(Result::ok).try_for_each(|line| sender.send(line))
+    });
+    let mut verdict = None;
+    while verdict.is_none()
+        && let Ok(line) = lines.recv_timeout(SILENCE_LIMIT)
+    {
+        let line = String::from_utf8_lossy(&line);
+        println!("{}", line.trim_end());
+        verdict = line.trim().strip_prefix(VERDICT).map(|status| status == "0");
+    }
+    qemu.kill()?;
+    qemu.wait()?;
+    match verdict {
+        Some(true) => Ok(()),
+        Some(false) => bail!("the kernel suite failed on Linux {series}"),
+        None => bail!("the Linux {series} guest hung or died"),
+    }
+}
+
+/// The newest of a series that apt offers, unpacked and not installed: its image, and one module.
+fn fetch_kernel(series: &str) -> Result<PathBuf> {
+    let directory = cache().join(format!("linux-{series}"));
+    if directory.join("vmlinuz").exists() {
+        return Ok(directory);
+    }
+    apt::update();
+    let pattern = format!(r"^linux-image-{}\..*-cloud-amd64-unsigned$", series.replace('.', r"\."));
+    let offered = Command::new("apt-cache").args(["search", "--names-only", &pattern]).text()?;
+    let numbers = |name: &&str| {
+        name.split(|c: char| !c.is_ascii_digit())
+            .filter_map(|number| number.parse::<u32>().ok())
+            .collect::<Vec<_>>()
+    };
+    let package = offered.lines().filter_map(|line| line.split(' ').next()).max_by_key(numbers);
+    let package = package.with_context(|| {
+        format!("apt offers no Linux {series} cloud kernel; Debian 12 does, with its security archive")
+    })?;
+    eprintln!("unpacking {package} into {}", directory.display());
+    fs::create_dir_all(&directory)?;
+    let script = r#"apt-get download -qq "$1" && dpkg-deb -x ./*.deb . && xzcat -f $(find . -name 'dummy.ko*') > "$2/dummy.ko" && cp boot/vmlinuz-* "$2/vmlinuz""#;
+    let scratch = tempfile::tempdir()?;
+    Command::new("sh").args(["-c", script, "sh", package]).arg(&directory).current_dir(&scratch).run()?;
+    Ok(directory)
+}
+
+/// Makes the initramfs.
+fn pack(
+    scratch: &Path,
+    kernel: &Path,
+    setting: &Setting,
+    suite: &Path,
+    filters: &[String],
+) -> Result<PathBuf> {
+    let root = scratch.join("root");
+    let put = |source: &Path, target: &str| -> Result<()> {
+        let target = root.join(target.trim_start_matches('/'));
+        fs::create_dir_all(target.parent().context("no parent")?)?;
+        fs::copy(source, target).map(drop).with_context(|| format!("cannot copy {}", source.display()))
+    };
+    for (source, target) in [
+        (Path::new("/bin/busybox"), "bin/busybox"),
+        (&setting.binary, "tracer"),
+        (suite, "suite"),
+        (&kernel.join("dummy.ko"), "dummy.ko"),
+    ] {
+        put(source, target)?;
+    }
+    let needed =
+        Command::new("ldd").args([&setting.binary, suite, &setting.fixtures.join("foo_app")]).text()?;
+    let is_system_library = |word: &&str| word.starts_with("/lib") || word.starts_with("/usr/lib");
+    needed
+        .split_whitespace()
+        .filter(is_system_library)
+        .try_for_each(|library| put(Path::new(library), library))?;
+    let init = format!(
+        "#!/bin/busybox sh\n\
+         /bin/busybox --install -s /bin\n\
+         export PATH=/bin TRACER_TEST_GUEST=1 TRACER_TEST_BINARY=/tracer TRACER_TEST_FIXTURES=/fixtures\n\
+         mkdir -p /proc /sys /dev /tmp\n\
+         mount -t proc none /proc; mount -t sysfs none /sys; mount -t devtmpfs none /dev; mount -t tmpfs none /tmp\n\
+         mount -t cgroup2 none /sys/fs/cgroup; mount -t tracefs none /sys/kernel/tracing; ifconfig lo up\n\
+         /suite --test-threads=1 --color never --skip host:: {} && ! dmesg | grep -E 'BUG:|Oops|WARNING:.* at '\n\
+         echo {VERDICT}$?\n\
+         poweroff -f\n",
+        filters.join(" ")
+    );
+    fs::write(root.join("init"), init)?;
+    fs::set_permissions(root.join("init"), fs::Permissions::from_mode(0o755))?;
+    let script = r#"mkdir fixtures && cp -r "$1"/* fixtures && find . | cpio --quiet -o -H newc -R 0:0 > ../initramfs"#;
+    Command::new("sh").args(["-c", script, "sh"]).arg(&setting.fixtures).current_dir(&root).run()?;
+    Ok(scratch.join("initramfs"))
+}

@@ -1,0 +1,135 @@
+//! `cargo xtask test`
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::shell::{Run, as_root, cargo, target_dir, workspace};
+use crate::{apt, bpf, guest};
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Stage {
+    Lint,
+    Unit,
+    /// The kernel suite on this machine
+    Host,
+    #[value(name = "6.1")]
+    Guest61,
+    #[value(name = "6.12")]
+    Guest612,
+}
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Run only these stages
+    #[arg(long, value_enum, value_delimiter = ',')]
+    only: Vec<Stage>,
+    /// Run only the kernel suite's tests whose names hold one of these
+    filters: Vec<String>,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let wants = |stage| arguments.only.is_empty() || arguments.only.contains(&stage);
+    if wants(Stage::Lint) {
+        lint()?;
+    }
+    if arguments.only == [Stage::Lint] {
+        return Ok(());
+    }
+    let setting = Setting::build()?;
+    if wants(Stage::Unit) {
+        cargo("test --locked -p tracer -p tracer-common").run()?;
+        Command::new(suite("unprivileged")?).envs(setting.variables()).run()?;
+    }
+    if wants(Stage::Host) {
+        apt::install("the tests on real programs", &["sqlite3", "bpftrace", "mount", "util-linux"])?;
+        setting.as_root(&[])?.args(["--skip", "guest::"]).args(&arguments.filters).run()?;
+    }
+    for (stage, series) in [(Stage::Guest61, "6.1"), (Stage::Guest612, "6.12")] {
+        if wants(stage) {
+            guest::run_suite(series, &setting, &suite("kernel")?, &arguments.filters)?;
+        }
+    }
+    Ok(())
+}
+
+fn lint() -> Result<()> {
+    apt::install("the lints", &["build-essential", "golang-go"])?;
+    cargo("fmt --all --check").run()?;
+    cargo("fmt --check --manifest-path fuzz/Cargo.toml").run()?;
+    bpf::check_fresh()?;
+    bpf::clippy()?;
+    cargo("clippy --locked --workspace --all-targets -- -D warnings").run()?;
+    // The suites are not among the default targets.
+    cargo("clippy --locked -p tracer-tests --test kernel --test unprivileged -- -D warnings").run()?;
+    cargo("clippy --locked -p tracer --no-default-features -- -D warnings").run()?;
+    cargo("clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings").run()?;
+    let fixtures = workspace().join("tests/fixtures");
+    for source in ["safety/panic.rs", "symbols/mangled.rs"] {
+        Command::new("rustfmt").arg("--check").arg(fixtures.join(source)).run()?;
+        Command::new("clippy-driver")
+            .args(["-Dwarnings", "--emit=metadata", "--out-dir"])
+            .arg(target_dir())
+            .arg(fixtures.join(source))
+            .run()?;
+    }
+    ["safety/grow.go", "symbols/gonames.go"]
+        .iter()
+        .try_for_each(|source| Command::new("go").arg("vet").arg(fixtures.join(source)).run())
+}
+
+/// From the committed BPF object, as `cargo install` does.
+pub fn build_binary() -> Result<PathBuf> {
+    apt::install("the C parts of the build", &["build-essential"])?;
+    cargo("build --locked --release -p tracer").run()?;
+    Ok(target_dir().join("release/tracer"))
+}
+
+/// Builds a target of the fixtures' makefile, and returns where they are.
+pub fn build_fixtures(target: &str) -> Result<PathBuf> {
+    apt::install("the fixtures", &["build-essential", "golang-go", "lld", "xz-utils"])?;
+    let output = target_dir().join("fixtures");
+    std::fs::create_dir_all(&output)?;
+    Command::new("make")
+        .args(["-s", "-j2", target, &format!("OUT={}", output.display()), "-C"])
+        .arg(workspace().join("tests/fixtures"))
+        .run()?;
+    Ok(output)
+}
+
+/// What the suites run against.
+pub struct Setting {
+    pub binary: PathBuf,
+    pub fixtures: PathBuf,
+}
+
+impl Setting {
+    pub fn build() -> Result<Self> {
+        Ok(Self { binary: build_binary()?, fixtures: build_fixtures("all")? })
+    }
+
+    pub fn variables(&self) -> [(&'static str, &Path); 2] {
+        [("TRACER_TEST_BINARY", &self.binary), ("TRACER_TEST_FIXTURES", &self.fixtures)]
+    }
+
+    /// The kernel suite, one test at a time: an unscoped probe looks for its library in every process.
+    pub fn as_root(&self, more_variables: &[&str]) -> Result<Command> {
+        let mut command = as_root("env");
+        command
+            .args(self.variables().map(|(name, path)| format!("{name}={}", path.display())))
+            .args(more_variables);
+        command.arg(suite("kernel")?).arg("--test-threads=1");
+        Ok(command)
+    }
+}
+
+fn suite(name: &str) -> Result<PathBuf> {
+    let build = format!("test --locked -p tracer-tests --test {name} --no-run");
+    cargo(&build).arg("--quiet").run()?;
+    let messages = cargo(&build).arg("--message-format=json").text()?;
+    let executable = |line: &str| {
+        Some(PathBuf::from(serde_json::from_str::<serde_json::Value>(line).ok()?["executable"].as_str()?))
+    };
+    messages.lines().rev().find_map(executable).context("cargo built no test binary")
+}
