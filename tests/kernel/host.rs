@@ -12,7 +12,7 @@ const SCRIPT: &str = "create table t(a, b); create index i on t(b);
 
 /// With private copies of Debian's libraries, which its programs find by `LD_LIBRARY_PATH=.`.
 fn with_libraries(libraries: &[&str]) -> Sandbox {
-    let sandbox = Sandbox::with("throw-O2 libcallback.so");
+    let sandbox = Sandbox::with("throw-O2 libcallback.so referee");
     libraries
         .iter()
         .for_each(|name| sandbox.install(&Path::new("/usr/lib/x86_64-linux-gnu").join(name), name));
@@ -76,6 +76,42 @@ fn moved_entries_count_as_first_instructions_do_over_whole_libraries() {
         });
         assert!(first.len() > 50);
         assert_eq!(moved, first);
+    }
+}
+
+#[test]
+fn moved_entries_see_the_arguments_that_first_instructions_do() {
+    let sandbox = with_libraries(&["libsqlite3.so.0", "libstdc++.so.6"]);
+    for (library, command, least) in
+        [("libsqlite3.so.0", SQLITE, 1000), ("libstdc++.so.6", "./throw-O2", 100)]
+    {
+        let [first, moved] = ["first", "cheapest"].map(|entries| {
+            let listed = sandbox.json(&format!("list --probe ./{library}:* --entries {entries}"));
+            let sites = listed["functions"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .flat_map(|function| function["sites"].as_array().unwrap());
+            let mut addresses: Vec<u64> = sites
+                .filter(|site| site["entry"] == true)
+                .map(|site| site["address"].as_u64().unwrap())
+                .collect();
+            addresses.sort_unstable();
+            addresses
+        });
+        assert_eq!(first.len(), moved.len());
+        let pairs: String = first
+            .iter()
+            .zip(&moved)
+            .filter(|(first, moved)| first != moved)
+            .map(|(first, moved)| format!("{first} {moved}\n"))
+            .collect();
+        std::fs::write(sandbox.path("pairs"), pairs).unwrap();
+        let verdict = Finished::of(
+            sandbox.command(&format!("./referee pairs {library} {command}")).env("LD_LIBRARY_PATH", "."),
+        )
+        .succeeded();
+        assert!(verdict.stdout.lines().last().unwrap().parse::<u32>().unwrap() > least, "{}", verdict.stdout);
     }
 }
 

@@ -27,7 +27,7 @@ fn a_crash_after_much_wrapping_shows_where() {
     );
     assert_has(
         &sandbox.tracer(&format!("print {snapshot}")).stdout,
-        &["took SIGSEGV in work.work.main > work._.fall", "main {  (still open)"],
+        &["took SIGSEGV in work.work.main > work._.fall", "main {  (open for"],
     );
 }
 

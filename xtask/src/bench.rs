@@ -1,5 +1,57 @@
+//! `cargo xtask bench`: each row runs its contenders in turn, several times, on private copies of the fixtures.
+
+mod budget;
+mod calls;
+mod lifecycle;
+mod measure;
+pub mod rig;
+
+use anyhow::{Result, ensure};
+
+use self::rig::Rig;
+use crate::apt;
+use crate::shell::{Run, as_root, is_root};
+use crate::test::{build_binary, build_fixtures};
+
+type Row = fn(&Rig) -> Result<()>;
+
+const ROWS: [(&str, Row); 8] = [
+    ("calls", calls::recorded_calls),
+    ("filtered", calls::filtered_out),
+    ("flat-out", calls::flat_out),
+    ("budget", budget::sqlite),
+    ("estimates", budget::estimates),
+    ("start", lifecycle::start_and_stop),
+    ("kill", lifecycle::kill),
+    ("report", lifecycle::report),
+];
+
 #[derive(clap::Args)]
-pub struct Arguments {}
-pub fn run(_: &Arguments) -> anyhow::Result<()> {
-    anyhow::bail!("")
+pub struct Arguments {
+    /// Run only these: calls, filtered, flat-out, budget, estimates, start, kill, report
+    #[arg(value_parser = ROWS.map(|(name, _)| name))]
+    rows: Vec<String>,
+    /// How often each contender runs
+    #[arg(long, default_value = "5")]
+    rounds: usize,
+    /// Everything has been built already
+    #[arg(long, hide = true)]
+    built: bool,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    ensure!(arguments.rounds > 0, "--rounds must be at least 1");
+    if !arguments.built {
+        apt::install("the benchmark", &["bpftrace", "uftrace", "libsqlite3-dev", "time"])?;
+        build_binary()?;
+        build_fixtures("all")?;
+        build_fixtures("bench")?;
+    }
+    if !is_root() {
+        return as_root(std::env::current_exe()?).args(std::env::args_os().skip(1)).arg("--built").run();
+    }
+    let rig = Rig::new(arguments.rounds)?;
+    println!("| Work | Contender | Median | Least to most | Ratio |\n|---|---|---|---|---|");
+    let is_wanted = |name: &str| arguments.rows.is_empty() || arguments.rows.iter().any(|row| row == name);
+    ROWS.iter().filter(|(name, _)| is_wanted(name)).try_for_each(|(_, row)| row(&rig))
 }

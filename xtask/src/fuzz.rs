@@ -1,5 +1,50 @@
+//! `cargo xtask fuzz`
+
+use std::fs;
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::shell::{Run, cache, cargo, workspace};
+
+const TARGETS: [&str; 4] = ["trace", "probe", "pattern", "control"];
+
 #[derive(clap::Args)]
-pub struct Arguments {}
-pub fn run(_: &Arguments) -> anyhow::Result<()> {
-    anyhow::bail!("")
+pub struct Arguments {
+    /// Run only these: trace, probe, pattern, control
+    #[arg(value_parser = TARGETS)]
+    targets: Vec<String>,
+    /// For each target
+    #[arg(long, default_value = "300")]
+    seconds: u32,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let (root, fuzz) = (cache().join("cargo-fuzz"), workspace().join("fuzz"));
+    if !root.join("bin/cargo-fuzz").exists() {
+        eprintln!("installing cargo-fuzz in {}", root.display());
+        cargo("install --debug --locked cargo-fuzz --root").arg(&root).run()?;
+    }
+    for target in TARGETS.into_iter().filter(|target| {
+        arguments.targets.is_empty() || arguments.targets.iter().any(|wanted| wanted == target)
+    }) {
+        let (corpus, seeds) = (
+            fuzz.join("corpus").join(target),
+            if target == "trace" { workspace().join("tests/golden/v1") } else { fuzz.join("seeds") },
+        );
+        fs::create_dir_all(&corpus)?;
+        // Sanitizers need a nightly compiler, and the code under test has no `unsafe`.
+        Command::new(root.join("bin/cargo-fuzz"))
+            .args(["run", "--sanitizer", "none", "--codegen-units", "16", target])
+            .args([corpus, seeds])
+            .args([
+                "--",
+                "-rss_limit_mb=512",
+                "-timeout=5",
+                &format!("-max_total_time={}", arguments.seconds),
+            ])
+            .current_dir(workspace())
+            .run()?;
+    }
+    Ok(())
 }

@@ -29,10 +29,13 @@ pub fn cargo(arguments: &str) -> Command {
     command
 }
 
+pub fn is_root() -> bool {
+    Command::new("id").arg("-u").text().is_ok_and(|id| id == "0")
+}
+
 /// A command that runs as root, through sudo if need be.
 pub fn as_root(program: impl AsRef<std::ffi::OsStr>) -> Command {
-    let is_root = Command::new("id").arg("-u").text().is_ok_and(|id| id == "0");
-    let mut command = Command::new(if is_root { "env" } else { "sudo" });
+    let mut command = Command::new(if is_root() { "env" } else { "sudo" });
     command.arg(program);
     command
 }

@@ -22,7 +22,7 @@ pub fn events_of(function: &Function, site: Site) -> u64 {
     if site.ends_by(Ending::Unseen) || function.has(Function::POINTS) { 1 } else { 2 }
 }
 
-#[inline(never)]
+#[inline(always)]
 pub fn enter(hit: &Hit) {
     stack::close_abandoned(hit);
     if continues_open_call(hit) {
@@ -85,7 +85,7 @@ fn begin(hit: &Hit) -> bool {
 }
 
 /// If the entry is lost then so is the exit, which would have nothing to match.
-#[inline(never)]
+#[inline(always)]
 fn record_entry(hit: &Hit, is_point: bool) -> bool {
     let context = hit.context();
     if context.announced == 0 {

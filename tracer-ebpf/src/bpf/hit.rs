@@ -1,4 +1,6 @@
 //! One firing of a probe: what every program does before and after its own work.
+//!
+//! The verifier allows a chain of 8 calls and 512 bytes of stack, which is what the `inline` attributes are set for.
 
 use tracer_common::context::{Context, Moment};
 use tracer_common::site::Site;

@@ -41,7 +41,7 @@ pub fn close_abandoned(hit: &Hit) {
 }
 
 /// At an exit: closes the call, and whatever it abandoned.
-#[inline(never)]
+#[inline(always)]
 pub fn leave(hit: &Hit) {
     let context = hit.context();
     context.keep = context.depth;

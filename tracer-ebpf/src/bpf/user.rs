@@ -42,6 +42,13 @@ extern "C" fn user_session(registers: &pt_regs) -> u32 {
     u32::from(!handle(registers, registers.rip != probed_address))
 }
 
+/// Does nothing. It loads at once, so it serves to find out which links the kernel has.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "uprobe/idle")]
+extern "C" fn user_idle(_: &pt_regs) -> u32 {
+    0
+}
+
 #[inline(always)]
 fn program_of(registers: &pt_regs) -> ProgramContext {
     core::ptr::from_ref(registers).cast_mut().cast()

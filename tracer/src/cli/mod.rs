@@ -1,6 +1,7 @@
 //! The command line: a file for each verb. Nothing imports it, and it is no part of the library's API.
 
 mod ctl;
+pub mod fuzzing;
 mod info;
 mod list;
 mod output;

@@ -127,7 +127,9 @@ fn write_event(out: &mut impl Write, event: &Event) -> io::Result<()> {
     match *event {
         Event::Enter(call) => write_call(out, "enter", call.start_ns, &call, Start::default()),
         Event::Point(call) => write_call(out, "point", call.start_ns, &call, Start::default()),
-        Event::Open(call) => write_call(out, "open", call.start_ns, &call, ()),
+        Event::Open(call, time_ns) => {
+            write_call(out, "open", time_ns, &call, serde_json::json!({ "start_ns": call.start_ns }))
+        }
         Event::Exit(call, Exit { time_ns, end, probe_ns, duration_ns, .. }) => write_call(
             out,
             if end.is_seen() { "exit" } else { "abandoned" },

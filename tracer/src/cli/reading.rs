@@ -91,7 +91,7 @@ impl Sieve {
 
     fn judge(&mut self, event: &Event) -> bool {
         match event {
-            Event::Enter(call) | Event::Exit(call, _) | Event::Point(call) | Event::Open(call) => {
+            Event::Enter(call) | Event::Exit(call, _) | Event::Point(call) | Event::Open(call, _) => {
                 self.pid.is_none_or(|pid| pid == call.context.pid)
                     && self.tid.is_none_or(|tid| tid == call.tid)
                     && self.shows(call.function)

@@ -42,8 +42,13 @@ impl Tree {
                 Ok(())
             }
             Event::Point(call) => self.line(out, call.start_ns, &who(&call), "", &indented(&call, "")),
-            Event::Open(call) => {
-                self.line(out, call.start_ns, &who(&call), "", &(indented(&call, "") + " {  (still open)"))
+            Event::Open(call, time_ns) => {
+                let text = format!(
+                    "{} {{  (open for {} so far)",
+                    indented(&call, ""),
+                    duration(time_ns.saturating_sub(call.start_ns))
+                );
+                self.line(out, time_ns, &who(&call), "", &text)
             }
             Event::Exit(call, exit) => {
                 let remark = match exit.end {

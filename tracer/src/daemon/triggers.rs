@@ -35,7 +35,8 @@ impl Triggers {
             matches: Vec::new(),
             heard_ns: Some(now_ns),
             pending: None,
-            allowed_ns: 0, covered_ns: 0,
+            allowed_ns: 0,
+            covered_ns: 0,
         };
         Self {
             watches: conditions.into_iter().map(watch).collect(),
@@ -102,7 +103,8 @@ impl Triggers {
         self.has_fired = false;
         let take = |watch: &mut Watch| {
             let why = watch.pending.take_if(|_| is_last || now_ns >= watch.allowed_ns)?;
-            (watch.allowed_ns, watch.covered_ns) = (now_ns + self.interval_ns, now_ns + AFTERMATH_NS.min(self.interval_ns));
+            (watch.allowed_ns, watch.covered_ns) =
+                (now_ns + self.interval_ns, now_ns + AFTERMATH_NS.min(self.interval_ns));
             Some((watch.condition.clone(), why))
         };
         self.watches.iter_mut().filter_map(take).collect()

@@ -174,9 +174,9 @@ fn reconcile(
     {
         deliver(consumer, &event)?;
     }
-    stated[agreed..]
-        .iter()
-        .try_for_each(|&(function, start_ns)| deliver(consumer, &stack.reopen(functions, function, start_ns)))
+    stated[agreed..].iter().try_for_each(|&(function, start_ns)| {
+        deliver(consumer, &stack.reopen(functions, function, start_ns, now_ns))
+    })
 }
 
 fn read_tally(numbers: &mut Column) -> Result<Tally, Damage> {

@@ -108,7 +108,7 @@ impl Encoder {
                 self.draft.events += u64::from(exit.end.is_seen());
             }
             // The next event of its context says the same.
-            Event::Open(_) => {}
+            Event::Open(..) => {}
             Event::Tally(time_ns, function, totals) => self.add_tally(time_ns, function, totals),
             Event::Note(time_ns, note) => self.add_note(time_ns, note, false),
             Event::Reminder(time_ns, note) => self.add_note(time_ns, note, true),

@@ -31,12 +31,7 @@ stub!(returning: "push rbp", "pop rbp");
 impl Kernel {
     /// Returns the stubs' links, for the caller to close at leisure.
     pub fn calibrate(&mut self, wanted: Attach, rings: &mut Rings) -> Result<Vec<Link>> {
-        let choices = [Attach::Session, Attach::Multi, Attach::Perf]
-            .into_iter()
-            .filter(|&choice| wanted == Attach::Auto || wanted == choice);
-        self.attach = { choices }
-            .find(|&choice| self.supports(choice))
-            .context("this kernel lacks that kind of link\n  leave out --attach")?;
+        self.choose_attach(wanted)?;
         let stubs: [(extern "C" fn(), Ending); 3] =
             [(emulated, Ending::Unseen), (stepped, Ending::Unseen), (returning, Ending::Trampoline)];
         let maps = procfs::process::Process::myself()?.maps()?;

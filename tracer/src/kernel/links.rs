@@ -183,15 +183,28 @@ impl Kernel {
         Ok(links)
     }
 
-    /// Whether links of this kind exist. Before 6.10 their process filter matched one thread only; the
-    /// release that mended it also began to refuse a negative pid.
-    pub(super) fn supports(&mut self, attach: Attach) -> bool {
-        let (name, kind) = match attach {
-            Attach::Session => ("user_session", attach_type::UPROBE_SESSION),
-            Attach::Multi => ("user_site", attach_type::UPROBE_MULTI),
-            _ => return true,
-        };
-        let Ok(program) = self.programs.for_probes(name, kind) else { return false };
+    /// Settles on the first kind of link that works, and loads its programs.
+    pub(super) fn choose_attach(&mut self, wanted: Attach) -> Result<()> {
+        use attach_type::{NONE, UPROBE_MULTI, UPROBE_SESSION};
+        let choices = [
+            (Attach::Session, [("user_site", UPROBE_MULTI), ("user_session", UPROBE_SESSION)]),
+            (Attach::Multi, [("user_site", UPROBE_MULTI), ("user_return", UPROBE_MULTI)]),
+            (Attach::Perf, [("user_site", NONE), ("user_return", NONE)]),
+        ];
+        let mut allowed =
+            choices.into_iter().filter(|(choice, _)| wanted == Attach::Auto || wanted == *choice);
+        let works =
+            allowed.find(|(choice, programs)| *choice == Attach::Perf || self.has_links(programs[1].1));
+        let (attach, programs) =
+            works.context("this kernel lacks that kind of link\n  leave out --attach")?;
+        self.attach = attach;
+        self.programs.preload(&programs)
+    }
+
+    /// Before 6.10 the process filter of these links matched one thread only. The release that mended
+    /// it also began to refuse a negative pid.
+    fn has_links(&mut self, kind: u32) -> bool {
+        let Ok(program) = self.programs.for_probes("user_idle", kind) else { return false };
         let error = |pid| {
             sys::link_uprobes(program, kind, c"/", &[(0, 0)], false, pid)
                 .err()

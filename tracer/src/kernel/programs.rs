@@ -59,15 +59,24 @@ impl Programs {
 
     /// A program for probes, loaded on first use.
     pub fn for_probes(&mut self, name: &'static str, attach_type: u32) -> Result<&OwnedFd> {
-        if !self.loaded.contains_key(&(name, attach_type)) {
-            let kind = ProgramKind {
-                program_type: bpf_prog_type::BPF_PROG_TYPE_KPROBE as u32,
-                attach_type,
-                target: None,
-            };
-            self.loaded.insert((name, attach_type), self.load(name, &kind)?);
-        }
+        self.preload(&[(name, attach_type)])?;
         Ok(&self.loaded[&(name, attach_type)])
+    }
+
+    /// Verifying is most of the tracer's start-up time, so these are loaded side by side.
+    pub fn preload(&mut self, programs: &[(&'static str, u32)]) -> Result<()> {
+        let (this, program_type) = (&*self, bpf_prog_type::BPF_PROG_TYPE_KPROBE as u32);
+        let load = |&(name, attach_type): &(&'static str, u32)| {
+            this.load(name, &ProgramKind { program_type, attach_type, target: None })
+                .map(|fd| ((name, attach_type), fd))
+        };
+        let loaded: Result<Vec<_>> = std::thread::scope(|scope| {
+            let missing = programs.iter().filter(|key| !this.loaded.contains_key(key));
+            let threads: Vec<_> = missing.map(|key| scope.spawn(move || load(key))).collect();
+            threads.into_iter().map(|thread| thread.join().expect("loading does not panic")).collect()
+        });
+        self.loaded.extend(loaded?);
+        Ok(())
     }
 
     pub fn for_tracepoint(&self, name: &str) -> Result<OwnedFd> {

@@ -28,8 +28,8 @@ pub enum Event<'a> {
     Exit(Call<'a>, Exit),
     /// A call whose exit is not traced.
     Point(Call<'a>),
-    /// A call that is open, and whose entry is in a part of the trace that is gone.
-    Open(Call<'a>),
+    /// A call that is open at a time, and whose entry is in a part of the trace that is gone.
+    Open(Call<'a>, u64),
     /// A function's running totals, at a time.
     Tally(u64, &'a Function, Tally),
     /// Something other than a call happened, at a time.
@@ -39,10 +39,11 @@ pub enum Event<'a> {
 }
 
 impl Event<'_> {
-    /// When it happened. For [`Event::Open`] that is when the call began, which is before the events around it.
+    /// When it happened.
     pub fn time_ns(&self) -> u64 {
         match self {
-            Self::Enter(call) | Self::Point(call) | Self::Open(call) => call.start_ns,
+            Self::Enter(call) | Self::Point(call) => call.start_ns,
+            Self::Open(_, time_ns) => *time_ns,
             Self::Exit(_, exit) => exit.time_ns,
             Self::Tally(time_ns, ..) | Self::Note(time_ns, _) | Self::Reminder(time_ns, _) => *time_ns,
         }

@@ -26,9 +26,15 @@ impl Stack {
         Event::Enter(self.call(functions, function, start_ns, self.calls.len() - 1))
     }
 
-    pub fn reopen<'a>(&'a mut self, functions: &'a [Function], function: u32, start_ns: u64) -> Event<'a> {
+    pub fn reopen<'a>(
+        &'a mut self,
+        functions: &'a [Function],
+        function: u32,
+        start_ns: u64,
+        now_ns: u64,
+    ) -> Event<'a> {
         self.calls.push(OpenCall { function, start_ns, inner_ns: u64::MAX });
-        Event::Open(self.call(functions, function, start_ns, self.calls.len() - 1))
+        Event::Open(self.call(functions, function, start_ns, self.calls.len() - 1), now_ns)
     }
 
     #[inline]

@@ -75,7 +75,9 @@ impl Pattern {
 
     /// Whether the two mean the same, as `gui` and `gui.*` do.
     pub fn is_same_as(&self, other: &Self) -> bool {
-        let is_same = |one: &[Part; 3], other: &[Part; 3]| one.iter().zip(other).all(|(one, other)| one.text == other.text);
+        let is_same = |one: &[Part; 3], other: &[Part; 3]| {
+            one.iter().zip(other).all(|(one, other)| one.text == other.text)
+        };
         self.readings.iter().any(|reading| other.readings.iter().any(|other| is_same(reading, other)))
     }
 

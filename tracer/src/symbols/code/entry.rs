@@ -1,7 +1,8 @@
 //! Where a function's entry probe goes.
 //!
 //! Any instruction of the straight run at its start executes once a call, provided that nothing jumps into
-//! the run and nothing before it can fault. One that the kernel emulates costs a sixth of any other.
+//! the run and nothing before it can fault or change an argument.
+//! One that the kernel emulates costs a sixth of any other.
 
 use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, Register};
 
@@ -38,7 +39,7 @@ impl Code<'_> {
             if rules.is_go && body.first_label == address { self.past_stack_check(address) } else { None };
         let start = past_check.unwrap_or(address);
         let is_revisited = body.first_label == start;
-        let may_move = rules.cheapest && body.is_certain && past_check.is_none() && !is_revisited;
+        let may_move = rules.cheapest && body.is_certain && !rules.is_go && !is_revisited;
         let (mut state, mut fallback) = (StackState::AT_ENTRY, None);
         for instruction in decode(self.elf, start..body.extent.end).take(MAX_SKIPPED) {
             if instruction.ip() != start
@@ -64,7 +65,8 @@ impl Code<'_> {
                 fallback = fallback.or(Some(entry));
             }
             if instruction.flow_control() != FlowControl::Next
-                || (fallback.is_some() && !(may_move && cannot_fault(&instruction)))
+                || (fallback.is_some()
+                    && !(may_move && cannot_fault(&instruction) && keeps_arguments(&instruction, offset)))
             {
                 break;
             }
@@ -130,12 +132,28 @@ fn cannot_fault(instruction: &Instruction) -> bool {
             | Imul
             | Cmp
             | Test
-            | Pxor
-            | Xorps
     );
     let is_own_memory = matches!(instruction.memory_base(), Register::RSP | Register::RIP)
         && instruction.memory_index() == Register::None;
     let uses_memory = instruction.op_kinds().any(|kind| kind == OpKind::Memory)
         && !matches!(instruction.mnemonic(), Lea | Nop);
     is_plain && (!uses_memory || is_own_memory)
+}
+
+/// `stack_offset` is how far the stack pointer is below the return address, above which the other arguments lie.
+fn keeps_arguments(instruction: &Instruction, stack_offset: i64) -> bool {
+    use Register::{R8, R9, RCX, RDI, RDX, RSI};
+    match (instruction.mnemonic(), instruction.op0_kind()) {
+        (Mnemonic::Endbr64 | Mnemonic::Nop | Mnemonic::Cmp | Mnemonic::Test, _) => true,
+        // With one operand it writes `rdx`.
+        (Mnemonic::Imul, _) if instruction.op_count() == 1 => false,
+        (_, OpKind::Register) => {
+            let written = instruction.op0_register().full_register();
+            written.is_gpr() && ![RDI, RSI, RDX, RCX, R8, R9].contains(&written)
+        }
+        _ => {
+            instruction.memory_base() == Register::RIP
+                || (instruction.memory_displacement64() as i64) < stack_offset
+        }
+    }
 }

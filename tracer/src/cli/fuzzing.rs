@@ -1,0 +1,32 @@
+//! Ways in for the fuzz targets. Each takes what a user or a client could send.
+
+use crate::daemon::protocol::{Request, to_line};
+use crate::spec::{Condition, MapRule, Pattern, ProbeSpec, SampleRule, units};
+use crate::symbols::demangle::SourceName;
+
+/// Also takes the text as a symbol, since those are as untrusted as probes are.
+pub fn probe(text: &str) {
+    if let Ok(spec) = text.parse::<ProbeSpec>() {
+        // `ctl` sends a probe as text, so it must read back as itself.
+        assert_eq!(spec.to_string().parse::<ProbeSpec>().map(|again| again.object).ok(), Some(spec.object));
+    }
+    let _ = text.parse::<MapRule>();
+    let _ = [false, true].map(|is_go| SourceName::of(text, is_go).signature());
+}
+
+/// With everything else that holds a pattern, or a quantity.
+pub fn pattern(text: &str) {
+    if let Ok(pattern) = text.parse::<Pattern>() {
+        assert!(pattern.to_string().parse::<Pattern>().is_ok_and(|again| again.is_same_as(&pattern)));
+        pattern.matches("gui.forms::Main.draw");
+    }
+    let _ = (text.parse::<SampleRule>(), text.parse::<Condition>().map(|condition| condition.label()));
+    let _ = (units::size(text), units::duration(text), units::overhead(text));
+}
+
+/// One line from a client.
+pub fn control(line: &[u8]) {
+    if let Ok(request) = Request::parse(line) {
+        assert!(Request::parse(&to_line(&request)).is_ok());
+    }
+}

@@ -1,0 +1,127 @@
+//! What a call costs.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::measure::{Contender, compare, figure, state};
+use super::rig::{Rig, proc_field};
+
+const CALLS: u32 = 200_000;
+
+pub fn recorded_calls(rig: &Rig) -> Result<()> {
+    let per_call =
+        |command: &mut std::process::Command| Ok(Rig::number(command)? / f64::from(CALLS) / 1000.0);
+    for (work, function) in [
+        ("starts with `push`", "func"),
+        ("starts with `endbr64; push`", "guarded"),
+        ("needs return sites", "through"),
+    ] {
+        let (library, load) =
+            (rig.path("libwork.so").display().to_string(), format!("./work {function},{CALLS}"));
+        let (entry, exit) =
+            (format!("uprobe:{library}:{function}"), format!("uretprobe:{library}:{function}"));
+        let bpftrace = |script: String| {
+            per_call(rig.command("bpftrace -q -o bpftrace.out -e").args([&script, "-c", &load]))
+        };
+        // The floor's programs only count, on the very sites that the tracer chose.
+        let plan = rig.json(&format!("list --probe ./libwork.so:{function}"))?["functions"][0].clone();
+        let sites = plan["sites"]
+            .as_array()
+            .context("no sites")?
+            .iter()
+            .map(|site| site["address"].as_u64().unwrap_or(0));
+        let kinds: &[&str] =
+            if plan["returns"] == "trampoline" { &["uprobe", "uretprobe"] } else { &["uprobe"] };
+        let floor: String = sites
+            .flat_map(|site| kinds.iter().map(move |kind| (kind, site)))
+            .map(|(kind, site)| format!("{kind}:{library}:{site:#x} {{ @ = count(); }} "))
+            .collect();
+        let contenders: [Contender; 5] = [
+            ("tracer", &|| {
+                per_call(&mut rig.command(&format!("./tracer --probe libwork:{function} -- {load}")))
+            }),
+            ("floor", &|| {
+                per_call(rig.command("bpftrace --unsafe -q -o bpftrace.out -e").args([&floor, "-c", &load]))
+            }),
+            ("bpftrace, printing both", &|| {
+                bpftrace(format!(r#"{entry}, {exit} {{ printf("%llu %d\n", nsecs, tid); }}"#))
+            }),
+            ("bpftrace, histogram", &|| {
+                bpftrace(format!(
+                    "{entry} {{ @t[tid] = nsecs; }} {exit} {{ @ = hist(nsecs - @t[tid]); delete(@t[tid]); }}"
+                ))
+            }),
+            ("uftrace, `through` rebuilt with -pg", &|| {
+                per_call(
+                    &mut rig
+                        .command(&format!("uftrace record --force --no-libcall ./work-pg through,{CALLS}")),
+                )
+            }),
+        ];
+        compare(
+            &format!("A recorded call of a function that {work}"),
+            "µs",
+            rig.rounds,
+            &contenders[..if function == "through" { 5 } else { 4 }],
+        )?;
+    }
+    Ok(())
+}
+
+pub fn filtered_out(rig: &Rig) -> Result<()> {
+    let (calls, mut work) = (200_000_000, rig.start("./work")?);
+    let (pid, work) = (work.pid(), std::cell::RefCell::new(&mut work));
+    let per_call = || Ok(work.borrow_mut().ask(&format!("func,{calls}"))? as f64 / f64::from(calls));
+    let excluded = || {
+        rig.record(&format!("--pid {pid} --probe libwork:*"))?;
+        crate::shell::Run::text(&mut rig.command("./tracer ctl filter exclude *.*.func"))?;
+        per_call().and_then(|time| rig.stop().map(|()| time))
+    };
+    compare(
+        "A call of a function that is filtered out",
+        "ns",
+        3 * rig.rounds,
+        &[("untraced", &per_call), ("tracer", &excluded)],
+    )
+}
+
+pub fn flat_out(rig: &Rig) -> Result<()> {
+    const SECONDS: u64 = 30;
+    const RING_MIB: f64 = 8.0;
+    let mut work = rig.start("./work")?;
+    let daemon = rig.record(&format!("--pid {} --overhead off --probe libwork:func", work.pid()))?;
+    let cpu_seconds = || {
+        let tasks = std::fs::read_dir(format!("/proc/{daemon}/task"))?.flatten();
+        anyhow::Ok(
+            tasks
+                .filter_map(|task| proc_field(&task.path().join("schedstat").to_string_lossy(), "").ok())
+                .sum::<f64>()
+                / 1e9,
+        )
+    };
+    // The threads that closed the calibration's links must have gone, or their time would be taken off.
+    std::thread::sleep(Duration::from_secs(11));
+    let before = cpu_seconds()?;
+    let calls = work.keep_busy("busy,0", Duration::from_secs(SECONDS))?;
+    let share = (cpu_seconds()? - before) / SECONDS as f64;
+    let rings = RING_MIB * std::thread::available_parallelism()?.get() as f64;
+    let [now, peak] = ["VmRSS:", "VmHWM:"].map(|field| {
+        proc_field(&format!("/proc/{daemon}/status"), field).map(|kib| figure(kib / 1024.0 - rings))
+    });
+    rig.stop()?;
+    let info = rig.json("info")?;
+    state(
+        "One thread calling flat out for 30 s",
+        "events made, recorded, lost",
+        format!("{}, {}, {}", 2 * calls, info["events"], info["lost"]),
+    );
+    state("", "daemon's share of a core", format!("{}%", figure(share * 100.0)));
+    state("", "daemon's memory beside its rings", format!("{} MiB, at its peak {} MiB", now?, peak?));
+    state("Bytes on disk an event", "one function", figure(bytes_an_event(&info)));
+    Ok(())
+}
+
+pub fn bytes_an_event(info: &serde_json::Value) -> f64 {
+    info["bytes"].as_f64().unwrap_or(f64::NAN) / info["events"].as_f64().unwrap_or(f64::NAN)
+}

@@ -1,0 +1,130 @@
+//! A private directory with the fixtures, and ways to run things in it. The soak test uses it too.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::path::PathBuf;
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::shell::{Run, target_dir};
+
+pub struct Rig {
+    directory: tempfile::TempDir,
+    pub rounds: usize,
+}
+
+impl Rig {
+    pub fn new(rounds: usize) -> Result<Self> {
+        let rig = Self { directory: tempfile::tempdir_in(target_dir())?, rounds };
+        let is_file = |entry: &fs::DirEntry| entry.path().is_file();
+        for entry in fs::read_dir(target_dir().join("fixtures"))?.flatten().filter(is_file) {
+            fs::copy(entry.path(), rig.directory.path().join(entry.file_name()))?;
+        }
+        fs::copy(target_dir().join("release/tracer"), rig.path("tracer"))?;
+        Ok(rig)
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    /// `line` is split at spaces.
+    pub fn command(&self, line: &str) -> Command {
+        let mut words = line.split_whitespace();
+        let program = words.next().unwrap_or_default();
+        let mut command =
+            Command::new(program.strip_prefix("./").map_or(program.into(), |name| self.path(name)));
+        command
+            .args(words)
+            .current_dir(&self.directory)
+            .env("TRACER_RUNTIME_DIR", self.path("run"))
+            .env_remove("SUDO_UID")
+            .env_remove("LD_LIBRARY_PATH");
+        command
+    }
+
+    /// The last number that a command prints on a line of its own.
+    pub fn number(command: &mut Command) -> Result<f64> {
+        command
+            .text()?
+            .lines()
+            .rev()
+            .find_map(|line| line.parse().ok())
+            .with_context(|| format!("{command:?} printed no number"))
+    }
+
+    pub fn seconds(command: &mut Command) -> Result<f64> {
+        let start = Instant::now();
+        command.text()?;
+        Ok(start.elapsed().as_secs_f64())
+    }
+
+    pub fn json(&self, arguments: &str) -> Result<Value> {
+        Ok(serde_json::from_str(&self.command(&format!("./tracer {arguments} --json")).text()?)?)
+    }
+
+    /// Returns the daemon's id, once it is tracing.
+    pub fn record(&self, arguments: &str) -> Result<u64> {
+        self.command(&format!("./tracer --detach --duration 2h {arguments}")).text()?;
+        self.json("ctl status")?["pid"].as_u64().context("the status has no pid")
+    }
+
+    pub fn stop(&self) -> Result<()> {
+        self.command("./tracer ctl stop").text().map(drop)
+    }
+
+    pub fn start(&self, line: &str) -> Result<Target> {
+        let mut child = self.command(line).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let mut target = Target { answers: BufReader::new(child.stdout.take().context("no pipe")?), child };
+        target.answers.read_line(&mut String::new())?;
+        Ok(target)
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        // Something is running only if a step has failed.
+        let _ = self.stop();
+    }
+}
+
+/// A fixture that answers each line with a number.
+pub struct Target {
+    child: Child,
+    answers: BufReader<ChildStdout>,
+}
+
+impl Target {
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn ask(&mut self, command: &str) -> Result<u64> {
+        self.child.stdin.as_ref().context("no pipe")?.write_all(format!("{command}\n").as_bytes())?;
+        let mut line = String::new();
+        ensure!(self.answers.read_line(&mut line)? > 0, "the target died");
+        Ok(line.trim().parse()?)
+    }
+
+    /// Runs a `busy` command for a time, and returns the calls that it made.
+    pub fn keep_busy(&mut self, command: &str, time: Duration) -> Result<u64> {
+        self.ask(command)?;
+        std::thread::sleep(time);
+        self.ask("join")
+    }
+}
+
+impl Drop for Target {
+    fn drop(&mut self) {
+        let _ = (self.child.kill(), self.child.wait());
+    }
+}
+
+/// The first number on a line of a file in /proc.
+pub fn proc_field(path: &str, field: &str) -> Result<f64> {
+    let value = |line: &str| line.strip_prefix(field)?.split_whitespace().next()?.parse().ok();
+    fs::read_to_string(path)?.lines().find_map(value).with_context(|| format!("no {field} in {path}"))
+}
