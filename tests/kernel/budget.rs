@@ -91,6 +91,22 @@ fn a_suspended_daemon_takes_its_probes_with_it() {
 }
 
 #[test]
+fn a_call_that_was_disarmed_is_not_timed_until_its_thread_ends() {
+    let sandbox = Sandbox::for_work();
+    let mut work = sandbox.start("./work");
+    let recording = sandbox.record(&format!("--pid {} --entries first --probe libwork:fetch", work.pid()));
+    work.ask("hold,1");
+    wait_until("the call is open", || sandbox.ctl("threads").contains("fetch"));
+    recording.suspend();
+    wait_until("the probe is gone", || work.ask("trapped,fetch") == 0);
+    recording.signal(Signal::CONT);
+    wait_until("it has recovered", || recording.log().contains("stalled"));
+    work.ask("join");
+    recording.stop();
+    assert_eq!(tree(&sandbox.events("")), "fetch()?");
+}
+
+#[test]
 fn durations_leave_out_the_probes_and_timestamps_do_not() {
     let sandbox = Sandbox::for_work();
     trace(&sandbox, "--probe ./work:main --probe libwork:func --sample *.*.func=2 -- ./work func,1000");

@@ -51,7 +51,8 @@ fn two_hundred_blocked_threads_add_up() {
         };
         assert_eq!((of_workers("enter"), of_workers("exit") + of_workers("abandoned")), (200, 200), "{how}");
         assert_eq!(count(&events, "abandoned", ""), report.lost(), "{how}");
-        assert_eq!(report.lost() > 0, how == "kprobe");
+        // Later kernels may have kretprobes enough.
+        assert!(if how == "auto" { report.lost() == 0 } else { report.lost() > 0 || !has_only_perf_links() });
     }
 }
 

@@ -56,6 +56,13 @@ fn the_tree_is_right_when_the_next_call_is_deeper_than_the_unwound_ones() {
 }
 
 #[test]
+fn a_function_that_throws_again_and_again_from_one_place() {
+    let sandbox = Sandbox::with("throw-O2 libcallback.so");
+    let report = trace(&sandbox, "--probe ./throw-O2:{looping,split,dispatch} -- ./throw-O2 insist");
+    report.assert_exact(&[("looping", 5), ("split", 5), ("dispatch", 5)]);
+}
+
+#[test]
 fn rust_panics() {
     harmless("panic", &everything_or("panic::{main,middle,thrower}"), |sandbox, report| {
         report.assert_exact(&[("panic._.middle", 10), ("panic._.thrower", 10)]);

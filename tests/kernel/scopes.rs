@@ -163,6 +163,31 @@ fn a_library_replaced_during_a_collection() {
 }
 
 #[test]
+fn a_library_overwritten_in_place_is_planned_anew() {
+    let sandbox = Sandbox::for_work();
+    let recording = sandbox.record("--probe ./libwork.so:through");
+    sandbox.run("./work through,1").succeeded();
+    fs::write(sandbox.path("libwork.so"), fs::read(fixture("libwork2.so")).unwrap()).unwrap();
+    wait_until("the new code is armed", || recording.log().contains("is new"));
+    sandbox.run("./work through,10").succeeded();
+    assert_has(&recording.stop(), &["has been overwritten"]);
+    sandbox.report("").assert_exact(&[("through", 11)]);
+}
+
+#[test]
+fn the_invoking_user_cannot_point_a_probe_at_another_file() {
+    let sandbox = Sandbox::with("libwork.so libwork2.so");
+    let recording = Recording::start(
+        sandbox.command("tracer --probe ./libwork.so:func").env("SUDO_UID", NOBODY.to_string()),
+    );
+    std::os::unix::fs::symlink("libwork2.so", sandbox.path("link")).unwrap();
+    std::os::unix::fs::lchown(sandbox.path("link"), Some(NOBODY), None).unwrap();
+    fs::rename(sandbox.path("link"), sandbox.path("libwork.so")).unwrap();
+    wait_until("it is refused", || recording.log().contains("would widen"));
+    assert_eq!(sandbox.json("ctl status")["armed"], 1);
+}
+
+#[test]
 fn a_library_opened_later() {
     let sandbox = Sandbox::for_work();
     sandbox.install(&fixture("libwork2.so"), "plugins/libplugin.so");

@@ -67,6 +67,7 @@ kernel_layout! {
     task_start = "task_struct.start_time",
     task_exit_code = "task_struct.exit_code",
     task_signal = "task_struct.signal",
+    task_flags = "task_struct.flags",
     task_stack = "task_struct.stack",
     task_runtime = "task_struct.se.sum_exec_runtime",
     signal_live = "signal_struct.live",
@@ -128,7 +129,7 @@ pub struct Function {
 
 impl Function {
     pub const ARMED: u32 = 1;
-    /// One call can pass several entries (a loop to the start, or a clone), so even unrecorded calls keep a frame.
+    /// One call can pass several entries (by a jump to one, or in a `.part` clone), so even unrecorded calls keep a frame.
     pub const REENTERS: u32 = 2;
     /// Calls are recorded as point events, even if they keep a frame.
     pub const POINTS: u32 = 4;

@@ -18,13 +18,29 @@ const VERDICT: &str = "guest verdict: ";
 /// A guest that prints nothing for this long has hung.
 const SILENCE_LIMIT: Duration = Duration::from_secs(400);
 
-pub fn run_suite(series: &str, setting: &Setting, suite: &Path, filters: &[String]) -> Result<()> {
+/// Each guest keeps about one core busy, so they run side by side.
+pub fn run_suite(all_series: &[&str], setting: &Setting, suite: &Path, filters: &[String]) -> Result<()> {
+    if all_series.is_empty() {
+        return Ok(());
+    }
     apt::install("the guests", &["busybox-static", "cpio", "xz-utils"])?;
     if !on_path("qemu-system-x86_64") {
         apt::install("the guests", &["qemu-system-x86"])?;
     }
-    let (kernel, scratch) = (fetch_kernel(series)?, tempfile::tempdir()?);
-    let archive = pack(scratch.path(), &kernel, setting, suite, filters)?;
+    let kernels = all_series.iter().map(|series| fetch_kernel(series)).collect::<Result<Vec<_>>>()?;
+    std::thread::scope(|scope| {
+        let start = |(series, kernel): (&&str, &PathBuf)| {
+            let (series, kernel) = (series.to_string(), kernel.clone());
+            scope.spawn(move || run_guest(&series, &kernel, setting, suite, filters))
+        };
+        let guests: Vec<_> = all_series.iter().zip(&kernels).map(start).collect();
+        guests.into_iter().try_for_each(|guest| guest.join().expect("running a guest does not panic"))
+    })
+}
+
+fn run_guest(series: &str, kernel: &Path, setting: &Setting, suite: &Path, filters: &[String]) -> Result<()> {
+    let scratch = tempfile::tempdir()?;
+    let archive = pack(scratch.path(), kernel, setting, suite, filters)?;
     eprintln!("running the kernel suite on Linux {series}");
     let mut qemu = Command::new("qemu-system-x86_64")
         .args("-accel tcg -cpu max -smp 2 -m 3072 -nic none -display none -monitor none -serial stdio -no-reboot".split(' '))
@@ -45,7 +61,7 @@ pub fn run_suite(series: &str, setting: &Setting, suite: &Path, filters: &[Strin
         && let Ok(line) = lines.recv_timeout(SILENCE_LIMIT)
     {
         let line = String::from_utf8_lossy(&line);
-        println!("{}", line.trim_end());
+        println!("[{series}] {}", line.trim_end());
         verdict = line.trim().strip_prefix(VERDICT).map(|status| status == "0");
     }
     qemu.kill()?;

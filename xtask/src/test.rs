@@ -46,12 +46,14 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         apt::install("the tests on real programs", &["sqlite3", "bpftrace", "mount", "util-linux"])?;
         setting.as_root(&[])?.args(["--skip", "guest::"]).args(&arguments.filters).run()?;
     }
-    for (stage, series) in [(Stage::Guest61, "6.1"), (Stage::Guest612, "6.12")] {
-        if wants(stage) {
-            guest::run_suite(series, &setting, &suite("kernel")?, &arguments.filters)?;
-        }
-    }
-    Ok(())
+    let guests =
+        [(Stage::Guest61, "6.1"), (Stage::Guest612, "6.12")].into_iter().filter(|(stage, _)| wants(*stage));
+    guest::run_suite(
+        &guests.map(|(_, series)| series).collect::<Vec<_>>(),
+        &setting,
+        &suite("kernel")?,
+        &arguments.filters,
+    )
 }
 
 fn lint() -> Result<()> {

@@ -42,13 +42,14 @@ fn continues_open_call(hit: &Hit) -> bool {
         return false;
     }
     let Some(top) = stack::top(hit.context()) else { return false };
-    let into_part = hit.site().has(Site::PART) && !top.has(Frame::IN_PART);
-    if top.function != hit.site().function() || !(into_part || top.position == hit.position()) {
+    let has_jumped = top.has(Frame::TAIL_CALLED) && top.position == hit.position();
+    let has_called_part =
+        hit.site().has(Site::PART) && !top.has(Frame::IN_PART) && top.position != hit.position();
+    if top.function != hit.site().function() || !(has_jumped || has_called_part) {
         return false;
     }
-    if into_part {
-        top.flags |= Frame::IN_PART;
-    }
+    top.flags = (top.flags & !(Frame::TAIL_CALLED | Frame::IN_PART))
+        | (u32::from(hit.site().has(Site::PART)) * Frame::IN_PART);
     true
 }
 

@@ -5,13 +5,15 @@ use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
 use tracer_common::context::ContextKey;
 use tracer_common::record::{Lifecycle, kind};
-use tracer_common::tables::{MAX_CGROUP_PATH, Settings, membership, scope};
+use tracer_common::tables::{CALIBRATION_FUNCTION, MAX_CGROUP_PATH, Settings, membership, scope};
 
 use super::contexts::{find, thread_key};
 use super::emit::{describe, emit};
 use super::helpers::{read_kernel, try_read_kernel};
-use super::maps::{CONTEXTS, PROCESSES, SETTINGS};
+use super::hit::Hit;
+use super::maps::{CONTEXTS, FUNCTIONS, PROCESSES, SETTINGS};
 use super::scope::membership_of;
+use super::stack;
 use super::task::{Task, member};
 
 /// QUIT, ILL, TRAP, ABRT, BUS, FPE, SEGV, XCPU, XFSZ and SYS: the signals that dump core.
@@ -34,6 +36,24 @@ fn news(settings: &Settings, task: Task, key: &ContextKey, kind: u8, number: u64
     record
 }
 
+/// Closes the thread's open calls, and forgets it. Returns whether the daemon knows of it.
+#[inline(always)]
+fn end_thread(
+    program: &RawTracePointContext,
+    settings: &'static Settings,
+    key: &ContextKey,
+    time_ns: u64,
+) -> bool {
+    let (Some(context), Some(function)) = (find(key), FUNCTIONS.get(CALIBRATION_FUNCTION)) else {
+        return false;
+    };
+    let is_announced = context.announced != 0;
+    (context.busy, context.moment.time_ns, context.moment.position) = (1, time_ns, 0);
+    stack::close_all(&Hit { program: program.as_ptr(), settings, function, context });
+    let _ = CONTEXTS.remove(key);
+    is_announced
+}
+
 #[raw_tracepoint(tracepoint = "sched_process_fork")]
 fn sched_process_fork(program: RawTracePointContext) {
     let Some((settings, pid, membership::MEMBER)) = current() else { return };
@@ -54,8 +74,9 @@ fn sched_process_exec(program: RawTracePointContext) {
     PROCESSES.get_ptr_mut(pid).inspect(|&known| unsafe { *known = membership::MEMBER });
     // A thread that calls `exec` takes over its leader's id.
     let key = ContextKey { tid: program.arg(1), ..thread_key() };
-    emit(program.as_ptr(), &news(settings, Task::current(), &key, kind::EXEC, 0));
-    let _ = CONTEXTS.remove(key);
+    let record = news(settings, Task::current(), &key, kind::EXEC, 0);
+    end_thread(&program, settings, &key, record.head.time_ns);
+    emit(program.as_ptr(), &record);
 }
 
 #[raw_tracepoint(tracepoint = "sched_process_exit")]
@@ -67,11 +88,8 @@ fn sched_process_exit(program: RawTracePointContext) {
     }
     let status: u32 = member(task.0, &layout.task_exit_code);
     let mut record = news(settings, task, &key, kind::THREAD_EXIT, status.into());
-    if let Some(context) = find(&key) {
-        if context.announced != 0 && !emit(program.as_ptr(), &record) {
-            settings.lost.add(context.recorded_depth.into());
-        }
-        let _ = CONTEXTS.remove(key);
+    if end_thread(&program, settings, &key, record.head.time_ns) {
+        emit(program.as_ptr(), &record);
     }
     // Two threads may both find none left alive; only one of them removes the entry.
     let is_last = member::<u32>(member(task.0, &layout.task_signal), &layout.signal_live) == 0;

@@ -40,6 +40,13 @@ pub fn close_abandoned(hit: &Hit) {
     }
 }
 
+/// At the end of a thread, or of its program.
+#[inline(always)]
+pub fn close_all(hit: &Hit) {
+    hit.context().keep = 0;
+    close_down_to_kept(hit);
+}
+
 /// At an exit: closes the call, and whatever it abandoned.
 #[inline(always)]
 pub fn leave(hit: &Hit) {
@@ -121,8 +128,7 @@ impl Step<Hit> for FindAbandoned {
         } else {
             let Some(slot) = hit.read_stack(frame.position) else { return false };
             let intact = slot as u32 == frame.return_address || is_trampoline(slot);
-            let jumped_here = frame.has(Frame::TAIL_CALLED | Frame::TRAMPOLINE)
-                || (same_function && hit.function.has(Function::REENTERS));
+            let jumped_here = frame.has(Frame::TAIL_CALLED | Frame::TRAMPOLINE);
             !intact || (same_position && (!jumped_here || is_stale(frame)))
         };
         if abandoned {

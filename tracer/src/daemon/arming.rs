@@ -47,11 +47,13 @@ pub struct Arming {
     next_group: u64,
     lingering: Vec<Lingering>,
     closing: JoinSet<()>,
+    /// Functions that could not be armed, or kept armed, with why; for the collection to take.
+    pub refusals: Vec<(u32, anyhow::Error)>,
 }
 
 impl Arming {
     pub fn new(kernel: Kernel, pid: Option<u32>, kernel_attach: KernelAttach, max_sites: usize) -> Self {
-        let (groups, group_of, lingering, closing) = Default::default();
+        let (groups, group_of, lingering, closing, refusals) = Default::default();
         Self {
             kernel,
             pid,
@@ -63,6 +65,7 @@ impl Arming {
             next_group: 0,
             lingering,
             closing,
+            refusals,
         }
     }
 
@@ -90,8 +93,7 @@ impl Arming {
         Ok(())
     }
 
-    /// Returns the functions that the kernel refused, with why.
-    pub fn arm(&mut self, plan: &Plan, numbers: &[u32]) -> Vec<(u32, anyhow::Error)> {
+    pub fn arm(&mut self, plan: &Plan, numbers: &[u32]) {
         let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile)
             .current
             .map_or(usize::MAX, |limit| limit as usize);
@@ -106,12 +108,24 @@ impl Arming {
             };
             by_object.entry(object).or_default().push(number);
         }
-        let mut refused = Vec::new();
         for (object, numbers) in by_object {
             let size = if object.is_some() { numbers.len().div_ceil(groups) } else { 1 };
-            numbers.chunks(size).for_each(|members| self.make_group(plan, members, &mut refused));
+            for members in numbers.chunks(size) {
+                // Functions that come back one by one join a group, once descriptors run short.
+                let is_crowded = object.is_some() && self.groups.len() >= 2 * affordable;
+                let neighbours = self
+                    .groups
+                    .iter()
+                    .filter(|(_, group)| plan.get(group.members[0]).home == plan.get(members[0]).home);
+                match is_crowded
+                    .then(|| neighbours.min_by_key(|(id, group)| (group.members.len(), **id)))
+                    .flatten()
+                {
+                    Some((&id, _)) => self.replace_group(plan, id, members),
+                    None => self.make_group(plan, members),
+                }
+            }
         }
-        refused
     }
 
     /// Takes functions off after a filter has stopped their entries. Calls that are open still get their exits.
@@ -198,14 +212,13 @@ impl Arming {
         done.into_iter().for_each(|lingering| self.close(lingering.group.links));
     }
 
-    /// With perf links the kernel clears them itself, at the child's first hit.
-    pub fn leaves_breakpoints_in_children(&self) -> bool {
-        self.pid.is_some() && self.kernel.attach != Attach::Perf
-    }
-
     /// A forked child inherits the breakpoints, and would trap on them unseen for ever. Whenever a link closes,
     /// the kernel clears its sites from every process that no link wants; so an idle one is made, and closed.
     pub fn clear_inherited_breakpoints(&mut self, plan: &Plan) {
+        // With perf links the kernel clears them itself, at the child's first hit.
+        if self.pid.is_none() || self.kernel.attach == Attach::Perf {
+            return;
+        }
         let idle = Site::default().with_function(FunctionId::MAX_FUNCTIONS - 1);
         for (index, object) in plan.objects.iter().enumerate() {
             let armed = plan
@@ -228,6 +241,10 @@ impl Arming {
         }
     }
 
+    pub fn is_closing(&self) -> bool {
+        !self.closing.is_empty()
+    }
+
     /// Resolves once everything that is closing now has closed.
     pub fn closed(&mut self) -> impl Future<Output = ()> + use<> {
         let closing = std::mem::take(&mut self.closing);
@@ -236,30 +253,29 @@ impl Arming {
 
     fn unlink(&mut self, plan: &Plan, numbers: &[u32]) {
         let ids: BTreeSet<u64> = numbers.iter().filter_map(|number| self.group_of.remove(number)).collect();
-        for old in ids.iter().filter_map(|id| self.groups.remove(id)).collect::<Vec<_>>() {
-            let rest: Vec<u32> =
-                old.members.into_iter().filter(|member| self.group_of.remove(member).is_some()).collect();
-            let mut refused = Vec::new();
-            self.make_group(plan, &rest, &mut refused);
-            for (number, error) in refused {
-                crate::text::warn(format!("cannot keep {} armed: {error:#}", plan.get(number).function.name));
-            }
-            // A session reports only the returns of calls that began under it.
-            if self.kernel.attach == Attach::Session {
-                let by_trampoline = |number: &u32| {
-                    plan.get(*number).sites.iter().any(|planned| planned.site.ends_by(Ending::Trampoline))
-                };
-                let bridge =
-                    self.link_exits(plan, &rest.into_iter().filter(by_trampoline).collect::<Vec<_>>());
-                self.lingering
-                    .extend(bridge.map(|group| Lingering { group, until_ns: monotonic_ns() + SETTLING_NS }));
-            }
-            self.close(old.links);
+        ids.into_iter().for_each(|id| self.replace_group(plan, id, &[]));
+    }
+
+    /// Makes a new link for the members that still belong to the group, and for `newcomers`.
+    fn replace_group(&mut self, plan: &Plan, id: u64, newcomers: &[u32]) {
+        let Some(old) = self.groups.remove(&id) else { return };
+        let rest: Vec<u32> =
+            old.members.into_iter().filter(|member| self.group_of.remove(member).is_some()).collect();
+        self.make_group(plan, &[&rest, newcomers].concat());
+        // A session reports only the returns of calls that began under it.
+        if self.kernel.attach == Attach::Session {
+            let by_trampoline = |number: &u32| {
+                plan.get(*number).sites.iter().any(|planned| planned.site.ends_by(Ending::Trampoline))
+            };
+            let bridge = self.link_exits(plan, &rest.into_iter().filter(by_trampoline).collect::<Vec<_>>());
+            self.lingering
+                .extend(bridge.map(|group| Lingering { group, until_ns: monotonic_ns() + SETTLING_NS }));
         }
+        self.close(old.links);
     }
 
     /// One refused site fails a whole link, so a group that fails is tried again in halves.
-    fn make_group(&mut self, plan: &Plan, members: &[u32], refused: &mut Vec<(u32, anyhow::Error)>) {
+    fn make_group(&mut self, plan: &Plan, members: &[u32]) {
         if members.is_empty() {
             return;
         }
@@ -276,11 +292,10 @@ impl Arming {
             }
             Err(error) if members.len() == 1 => {
                 self.set_flag(members[0], false);
-                refused.push((members[0], error));
+                self.abandon_calls(members[0]);
+                self.refusals.push((members[0], error));
             }
-            Err(_) => members
-                .chunks(members.len().div_ceil(2))
-                .for_each(|half| self.make_group(plan, half, refused)),
+            Err(_) => members.chunks(members.len().div_ceil(2)).for_each(|half| self.make_group(plan, half)),
         }
     }
 
@@ -294,6 +309,7 @@ impl Arming {
         let module = match &first.home {
             Home::Kernel { module } => module.as_deref(),
             Home::Object(object) => {
+                ensure!(!plan.objects[*object].has_changed(), "its file has been overwritten");
                 let stamped = |&number: &u32| {
                     let generation = self.kernel.tables.function(number).generation.get();
                     plan.get(number)

@@ -96,7 +96,9 @@ impl Assembler {
         }
         let note = match record.head.kind {
             kind::CONTEXT => return self.add_context(record, is_interrupt),
-            kind::THREAD_EXIT => return self.end_context(serial, time_ns, End::Unwind, out),
+            // The kernel half has closed its calls; any that seem open are those whose exits were lost.
+            kind::THREAD_EXIT => return self.end_context(serial, time_ns, End::Lost, out),
+            kind::EXEC => return self.end_context(serial, time_ns, End::Lost, out),
             kind::RENAME => {
                 let name = name_of(&record.thread_name);
                 let Some(tracked) = self.contexts.get_mut(&serial) else { return };
@@ -205,7 +207,6 @@ impl Assembler {
             known.start_ns = record.process_start_ns;
             return;
         }
-        // The new program's threads are not announced yet, so every context that is known is the old one's.
         self.end_process(pid, time_ns, if exec { End::Unwind } else { End::Lost }, out);
         let (ns_pid, name) =
             (Some(record.ns_pid).filter(|&ns_pid| ns_pid != pid), name_of(&record.process_name));
@@ -267,8 +268,20 @@ impl Assembler {
 
     fn end_process(&mut self, pid: u32, time_ns: u64, end: End, out: &mut impl Consumer) {
         let Some(process) = self.processes.remove(&pid) else { return };
-        // Other threads may still be on their way out, with their own records to come.
-        process.contexts.into_iter().for_each(|serial| self.end_context(serial, time_ns, end, out));
+        // Threads end by their own records, which may still be to come.
+        for serial in process.contexts {
+            let Some(Tracked { stack, .. }) =
+                self.contexts.get_mut(&serial).filter(|tracked| tracked.key.tid == 0)
+            else {
+                continue;
+            };
+            while let Some(call) = stack.calls.last() {
+                let may_have_ended_unseen = self.tables.function(call.function).epoch.get() != 0;
+                let end = if may_have_ended_unseen && end.is_seen() { End::Disarmed } else { end };
+                close_down_to(stack, stack.calls.len() - 1, &self.functions, time_ns, end, out);
+            }
+            self.end_context(serial, time_ns, end, out);
+        }
     }
 }
 

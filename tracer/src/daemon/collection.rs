@@ -108,7 +108,7 @@ impl Collection {
             .map(|(number, (added, subtracted), planned)| {
                 (
                     number,
-                    planned.is_helper || (added && !planned.is_removed),
+                    (planned.is_helper || added) && !planned.is_removed,
                     subtracted && !planned.is_helper,
                 )
             })
@@ -153,7 +153,7 @@ impl Collection {
                 && self.tally(*number).mode != Mode::Disarmed
         };
         let missing: Vec<u32> = wanted.into_iter().filter(is_missing).collect();
-        let warnings = self.arm(&missing);
+        self.arming.arm(&self.plan, &missing);
         self.pipeline.send(Message::Note(Note::Settings(Box::new(self.settings()))));
         self.tables.set_filters(verdicts.into_iter());
         let unwanted: Vec<u32> = changed
@@ -161,19 +161,37 @@ impl Collection {
             .filter(|&number| self.arming.is_armed(number) && !self.wish(number).is_wanted)
             .collect();
         self.arming.disarm_gently(&self.plan, &unwanted);
-        Ok(warnings)
+        Ok(self.take_refusals().into_iter().collect())
     }
 
-    /// Returns a warning if the kernel refused any.
-    pub fn arm(&mut self, numbers: &[u32]) -> Vec<String> {
-        let refused = self.arming.arm(&self.plan, numbers);
-        self.refused.extend(refused.iter().map(|(number, _)| number));
+    /// Puts a grown plan in force. On failure nothing has changed.
+    pub fn adopt(&mut self, plan: Plan) -> Result<Vec<String>> {
+        let earlier = std::mem::replace(&mut self.plan, plan);
+        self.apply(self.config.rules.clone()).inspect_err(|_| self.plan = earlier)
+    }
+
+    /// Gives up on the functions that the kernel has refused, and returns a warning if there are any.
+    pub fn take_refusals(&mut self) -> Option<String> {
+        let refusals = std::mem::take(&mut self.arming.refusals);
+        let numbers: Vec<u32> = refusals.iter().map(|(number, _)| *number).collect();
         let names: Vec<&str> =
-            refused.iter().map(|(number, _)| self.plan.get(*number).function.symbol.as_str()).collect();
-        let warning = |(_, why): &(u32, anyhow::Error)| {
-            format!("cannot arm {} ({}): {why:#}", counted(names.len(), "function"), some_of(&names, 3))
-        };
-        refused.first().map(warning).into_iter().collect()
+            numbers.iter().map(|&number| self.plan.get(number).function.symbol.as_str()).collect();
+        let warning = format!(
+            "cannot arm {} ({}): {:#}",
+            counted(names.len(), "function"),
+            some_of(&names, 3),
+            refusals.first()?.1
+        );
+        self.refused.extend(&numbers);
+        // One that has been armed before now has calls that nobody counts.
+        let were_armed: Vec<u32> =
+            numbers.into_iter().filter(|&number| self.tables.function(number).calls.get() > 0).collect();
+        if !were_armed.is_empty() {
+            were_armed.iter().for_each(|&number| self.governor.mark_inexact(number as usize - 1));
+            self.publish(&were_armed);
+            self.note_unarmed(monotonic_ns() + self.clock_offset_ns, warning.clone());
+        }
+        Some(warning)
     }
 
     /// Tells the kernel and the trace how these functions are now recorded.

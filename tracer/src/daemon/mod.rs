@@ -18,6 +18,7 @@ mod recorder;
 mod registry;
 mod run;
 mod server;
+mod start;
 mod steer;
 mod throttle;
 mod triggers;

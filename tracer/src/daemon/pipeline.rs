@@ -47,7 +47,7 @@ pub enum Message {
 
 /// To the event loop.
 pub enum Feedback {
-    Forked(u32),
+    Forked,
     /// With the CPU time of its last thread.
     Exited(u32, u64),
     SnapshotDone(PathBuf),
@@ -228,7 +228,7 @@ impl Pipeline {
             Other::Mapped(pid, path) => return self.assembler.module(time_ns, pid, path, &mut self.output),
             Other::Lifecycle(news) => {
                 match news.head.kind {
-                    kind::FORK => self.tell(Feedback::Forked(news.number as u32)),
+                    kind::FORK => self.tell(Feedback::Forked),
                     kind::PROCESS_EXIT => self.tell(Feedback::Exited(news.pid, news.cpu_ns)),
                     _ => {}
                 }

@@ -3,7 +3,7 @@
 use std::future::Future;
 use std::pin::Pin;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use tokio::sync::oneshot;
 
 use super::Rules;
@@ -12,7 +12,7 @@ use super::pipeline::Message;
 use super::protocol::{Reply, Request, Status, Throttled};
 use crate::kernel::monotonic_ns;
 use crate::model::{Mode, Note};
-use crate::plan::unmatched;
+use crate::plan::{Plan, unmatched};
 use crate::spec::{Filters, Pattern, ProbeSpec, SampleRule, units};
 use crate::text::{counted, grouped, percent};
 
@@ -22,6 +22,13 @@ const MAX_RULES: usize = 10_000;
 
 /// A reply that may still be waiting for the pipeline, or for links to close.
 pub type Pending = Pin<Box<dyn Future<Output = Result<Reply>> + Send>>;
+
+pub struct ProbeChange {
+    spec: ProbeSpec,
+    plan: Plan,
+    /// `None` for a removal.
+    added: Option<Vec<u32>>,
+}
 
 fn parse_pattern(text: &str) -> Result<Pattern> {
     text.parse().with_context(|| format!("bad pattern `{}`", &text[..text.floor_char_boundary(100)]))
@@ -38,13 +45,13 @@ pub fn parse_filters(add: &[String], subtract: &[String]) -> Result<Filters> {
 }
 
 impl Collection {
-    /// `Stop` is the event loop's to handle.
-    pub fn steer(&mut self, request: Request, is_privileged: bool) -> Result<Pending> {
+    /// Stopping, and changes to the probes, are the event loop's to handle.
+    pub fn steer(&mut self, request: Request) -> Result<Pending> {
         let (mut rules, armed_before) = (self.config.rules.clone(), self.armed_count());
         let (mut typed, mut message) = (Vec::new(), None);
         let everything = "that empties the add list, which would trace every probed function\n  add --all if you mean that";
         match request {
-            Request::Status | Request::Stop => {
+            Request::Status => {
                 let status = self.status();
                 return Ok(self.ask(Message::Progress, move |progress| {
                     let state =
@@ -107,48 +114,60 @@ impl Collection {
                 let words = |rules: &Rules| rules.overhead.map_or("off".to_owned(), percent);
                 message = Some(format!("overhead: {} -> {}", words(&self.config.rules), words(&rules)));
             }
-            Request::ProbeAdd { .. } if !is_privileged => {
-                bail!("adding a probe widens what can be captured, so it needs root\n  run it with sudo")
+            Request::Stop | Request::ProbeAdd { .. } | Request::ProbeRemove { .. } => {
+                unreachable!("the event loop handles it")
             }
-            Request::ProbeAdd { spec } => return self.change_probe(&spec, true, armed_before),
-            // Removing reads the files that the probe names, so it is limited to those in use.
-            Request::ProbeRemove { spec } => return self.change_probe(&spec, false, armed_before),
         }
         let warnings = [unmatched(&self.plan, &typed), self.apply(rules)?].concat();
         Ok(self.once_in_force(message, warnings, armed_before))
     }
 
-    fn change_probe(&mut self, spec: &str, is_adding: bool, armed_before: usize) -> Result<Pending> {
-        let spec: ProbeSpec = spec.parse().context("bad probe")?;
-        let earlier_probes = self.config.probes.clone();
+    /// Checks a request to add or remove a probe, and returns the slow part, which reads files, to be run elsewhere.
+    pub fn prepare_probe_change(
+        &self,
+        spec: &str,
+        is_adding: bool,
+        is_privileged: bool,
+    ) -> Result<impl FnOnce() -> Result<ProbeChange> + use<>> {
         ensure!(
-            is_adding || earlier_probes.iter().any(|probe| probe.object == spec.object),
+            !is_adding || is_privileged,
+            "adding a probe widens what can be captured, so it needs root\n  run it with sudo"
+        );
+        let spec: ProbeSpec = spec.parse().context("bad probe")?;
+        // Removing reads the files that the probe names, so it is limited to those in use.
+        let same = |one: &str| {
+            one == spec.object
+                || (one.contains('/')
+                    && std::path::absolute(one).is_ok_and(|path| path.as_os_str() == spec.object.as_str()))
+        };
+        ensure!(
+            is_adding || self.config.probes.iter().any(|probe| same(&probe.object)),
             "no probe is on `{}`\n  name the object as `tracer ctl status` shows it",
             spec.object
         );
-        let first_new = self.plan.end();
-        let selection = self.plan.add(std::slice::from_ref(&spec), &self.search.survey()).remove(0);
-        (first_new..self.plan.end()).for_each(|number| self.plan.set_removed(number, true));
-        let selection = selection?;
-        let changing: Vec<u32> =
-            selection.into_iter().filter(|&number| self.plan.get(number).is_removed == is_adding).collect();
-        ensure!(
-            is_adding || !changing.is_empty(),
-            "nothing that `{spec}` selects is probed\n  see the probes with `tracer ctl status`"
-        );
-        changing.iter().for_each(|&number| self.plan.set_removed(number, !is_adding));
+        let (before, search) = (self.plan.clone(), self.search.clone());
+        Ok(move || {
+            let mut grown = before.clone();
+            let mut numbers = grown.add(std::slice::from_ref(&spec), &search.survey()).remove(0)?;
+            numbers.retain(|&number| {
+                if number < before.end() { before.get(number).is_removed == is_adding } else { is_adding }
+            });
+            ensure!(
+                is_adding || !numbers.is_empty(),
+                "nothing that `{spec}` selects is probed\n  see the probes with `tracer ctl status`"
+            );
+            let mut plan = if is_adding { grown } else { before };
+            numbers.iter().for_each(|&number| plan.set_removed(number, !is_adding));
+            Ok(ProbeChange { spec, plan, added: if is_adding { Some(numbers) } else { None } })
+        })
+    }
+
+    pub fn change_probe(&mut self, ProbeChange { spec, plan, added }: ProbeChange) -> Result<Pending> {
+        let (armed_before, earlier_probes) = (self.armed_count(), self.config.probes.clone());
         self.config.probes.retain(|probe| probe.to_string() != spec.to_string());
-        let hidden = changing
-            .iter()
-            .filter(|&&number| {
-                is_adding && !self.config.rules.filters.pass(&self.plan.get(number).function.name)
-            })
-            .count();
-        self.config.probes.extend(is_adding.then_some(spec));
-        let mut warnings = self.apply(self.config.rules.clone()).inspect_err(|_| {
-            changing.iter().for_each(|&number| self.plan.set_removed(number, is_adding));
-            self.config.probes = earlier_probes;
-        })?;
+        self.config.probes.extend(added.is_some().then_some(spec));
+        let mut warnings = self.adopt(plan).inspect_err(|_| self.config.probes = earlier_probes)?;
+        let hidden = added.iter().flatten().filter(|&&number| !self.wish(number).is_wanted).count();
         warnings.extend(
             (hidden > 0)
                 .then(|| format!("the filters leave out {} of that probe", counted(hidden, "function"))),

@@ -2,12 +2,15 @@
 
 use std::time::Duration;
 
+use tokio::io::unix::AsyncFd;
+use tokio::time::{Instant, sleep_until};
+
 use tracer_common::site::{Ending, Site};
 
 use super::collection::Collection;
 use super::governor::{Prices, Reading};
 use super::pipeline::Message;
-use crate::kernel::{Attach, Kernel, Tables, monotonic_ns};
+use crate::kernel::{Alarms, Attach, Kernel, Tables, monotonic_ns};
 use crate::model::Mode;
 use crate::plan::{Home, Planned};
 use crate::text::{percent, warn};
@@ -16,6 +19,47 @@ use crate::text::{percent, warn};
 const WINDOW_NS_A_SITE: f64 = 10_000.0;
 /// An unbudgeted run gets its hint once the probes have taken this long, and more than the program itself.
 const HINT_AFTER_NS: u64 = 1_000_000_000;
+
+/// Under a budget, the guardian takes the probes off if the event loop is silent for this long.
+pub const STALL_LIMIT: Duration = Duration::from_secs(1);
+
+/// Says when the governor has work.
+pub struct Pacer {
+    alarms: AsyncFd<Alarms>,
+    ticked: Instant,
+    next_tick: Instant,
+}
+
+impl Pacer {
+    pub fn new(alarms: Alarms) -> std::io::Result<Self> {
+        // SAFETY: the ring owns its descriptor, and never changes it.
+        let alarms = unsafe { AsyncFd::register(alarms) }?;
+        Ok(Self { alarms, ticked: Instant::now(), next_tick: Instant::now() })
+    }
+
+    /// Resolves with the functions that have rung, or with `None` when a tick is due.
+    pub async fn due(&mut self) -> Option<Vec<u32>> {
+        tokio::select! {
+            biased;
+            Ok(mut ready) = self.alarms.readable_mut() => {
+                ready.clear_ready();
+                Some(ready.get_inner_mut().take())
+            }
+            () = sleep_until(self.next_tick) => None,
+        }
+    }
+
+    pub fn serve(&mut self, collection: &mut Collection, alarms: Option<Vec<u32>>) {
+        if let Some(numbers) = alarms {
+            return collection.on_alarms(numbers.into_iter());
+        }
+        collection.recover_from_stall();
+        let elapsed = std::mem::replace(&mut self.ticked, Instant::now()).elapsed();
+        let pause = collection.govern(elapsed.as_nanos() as u64);
+        // With very many processes, reading their clocks takes time too.
+        self.next_tick = Instant::now() + pause.max(self.ticked.elapsed() * 20).min(STALL_LIMIT / 4);
+    }
+}
 
 pub fn reading(tables: &Tables, index: usize) -> Reading {
     let function = tables.function(index as u32 + 1);
@@ -63,7 +107,7 @@ pub fn prices(planned: &Planned, kernel: &Kernel) -> Prices {
 
 impl Collection {
     /// The kernel says that these functions have used up their credit.
-    pub fn on_alarms(&mut self, numbers: impl Iterator<Item = u32>) {
+    fn on_alarms(&mut self, numbers: impl Iterator<Item = u32>) {
         let mut changed = Vec::new();
         for index in numbers
             .filter_map(|number| (number as usize).checked_sub(1))
@@ -128,7 +172,7 @@ impl Collection {
         let Some(cut_ns) = self.arming.kernel.guardian.take_cut() else { return };
         let numbers = self.arming.disarm_all();
         numbers.iter().for_each(|&number| self.governor.mark_inexact(number as usize - 1));
-        self.arm(&numbers).iter().for_each(warn);
+        self.arming.arm(&self.plan, &numbers);
         self.publish(&numbers);
         let detail = "the daemon was stalled, so the probes were taken off to keep the budget";
         warn(detail);
@@ -158,7 +202,7 @@ impl Collection {
                 && !self.refused.contains(&number)
                 && !self.is_full
             {
-                self.arm(&[number]).iter().for_each(warn);
+                self.arming.arm(&self.plan, &[number]);
                 self.governor.window_opened(
                     number as usize - 1,
                     reading(&self.tables, number as usize - 1),

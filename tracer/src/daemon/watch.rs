@@ -1,19 +1,24 @@
-//! Notices files that the probes name and that were not there at the start: replaced, or loaded later.
+//! Notices files that the probes name and that were not there at the start: replaced, overwritten or loaded later.
 
 use std::collections::HashSet;
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
+use anyhow::{Result, ensure};
+
 use super::collection::Collection;
 use crate::kernel::monotonic_ns;
+use crate::plan::{Home, Plan};
 use crate::spec::ProbeSpec;
-use crate::symbols::ObjectFile;
 use crate::symbols::locate::Search;
+use crate::symbols::{Identity, ObjectFile};
 use crate::text::{counted, say, warn};
 
-const MIN_INTERVAL: Duration = Duration::from_millis(250);
+pub const MIN_INTERVAL: Duration = Duration::from_millis(250);
 /// Looking takes no more than one part in this many of a core.
 const FRUGALITY: u32 = 200;
+/// Nobody has asked for this very file, so less memory is risked on it.
+const MAX_NEWCOMER_SIZE: u64 = 1 << 30;
 
 /// What one look found.
 pub struct Sighting {
@@ -35,62 +40,114 @@ pub fn look(search: &Search, probes: &[ProbeSpec]) -> Sighting {
 
 #[derive(Default)]
 pub struct Watcher {
-    /// Files that could not be probed, with their size and time of change: one that is being written is tried again.
-    failed: HashSet<((u64, u64), u64, i64)>,
-    /// When the look before the last began.
-    looked_ns: u64,
+    failed: HashSet<Identity>,
+    /// When the last look began that left nothing to arm.
+    settled_ns: u64,
 }
 
 impl Watcher {
-    pub fn arm_newcomers(&mut self, collection: &mut Collection, sighting: Sighting) {
-        let since_ns = std::mem::replace(&mut self.looked_ns, sighting.began_ns).max(collection.started_ns);
-        for file in sighting.files {
-            let Ok(metadata) = file.file.metadata() else { continue };
-            let state = (file.identity, metadata.len(), metadata.ctime_nsec());
-            if collection.plan.objects.iter().any(|known| known.identity == file.identity)
-                || self.failed.contains(&state)
-                || collection.is_full
-            {
-                continue;
+    /// One file to plan, if the look found any.
+    pub fn newcomer(&mut self, collection: &Collection, sighting: Sighting) -> Option<ObjectFile> {
+        let is_known = |file: &ObjectFile| {
+            self.failed.contains(&file.identity)
+                || collection.plan.objects.iter().any(|known| known.identity == file.identity)
+        };
+        let Some(file) = sighting.files.into_iter().find(|file| !is_known(file) && !collection.is_full)
+        else {
+            self.settled_ns = sighting.began_ns;
+            return None;
+        };
+        // While any probe of an overwritten file is left, the kernel remembers its old instruction.
+        let is_rewrite =
+            collection.plan.objects.iter().any(|known| known.identity.inode == file.identity.inode);
+        (!is_rewrite || !(collection.arming.is_closing() || collection.has_overwritten_probes()))
+            .then_some(file)
+    }
+
+    pub fn arm(&mut self, collection: &mut Collection, file: &ObjectFile, plan: Result<Plan>) {
+        let (before, path) = (collection.plan.end(), file.path.display());
+        let since_ns = self.settled_ns.max(collection.started_ns) + collection.clock_offset_ns;
+        match plan.and_then(|plan| collection.adopt(plan)) {
+            Ok(warnings) => {
+                warnings.iter().for_each(warn);
+                collection.note_unarmed(since_ns, format!("{path} was not armed yet"));
+                say(format!(
+                    "{path} is new: probing {} in it",
+                    counted(collection.plan.end() - before, "function")
+                ));
             }
-            let (survey, first_new) = (collection.search.survey(), collection.plan.end());
-            let names_it = |probe: &&ProbeSpec| {
-                !probe.is_kernel()
-                    && survey
-                        .find(&probe.object)
-                        .is_ok_and(|found| found.iter().any(|other| other.identity == file.identity))
-            };
-            let probes: Vec<&ProbeSpec> = collection.config.probes.iter().filter(names_it).collect();
-            let error = collection.plan.add_object(&file, &probes, &survey).into_iter().find_map(Result::err);
-            let added = (collection.plan.end() - first_new) as usize;
-            match error
-                .filter(|_| added == 0)
-                .map_or_else(|| collection.apply(collection.config.rules.clone()), Err)
-            {
-                Ok(warnings) => {
-                    warnings.iter().for_each(warn);
-                    say(format!(
-                        "{} is new: probing {} in it",
-                        file.path.display(),
-                        counted(added, "function")
-                    ));
-                    collection.note_unarmed(
-                        since_ns + collection.clock_offset_ns,
-                        format!("{} was not armed yet", file.path.display()),
-                    );
-                }
-                Err(error) => {
-                    (first_new..collection.plan.end())
-                        .for_each(|number| collection.plan.set_removed(number, true));
-                    self.failed.retain(|(identity, ..)| *identity != file.identity);
-                    self.failed.insert(state);
-                    warn(format!("{error:#}"));
-                    collection.note_unarmed(
-                        since_ns + collection.clock_offset_ns,
-                        format!("{} cannot be armed", file.path.display()),
-                    );
-                }
+            Err(error) => {
+                self.failed.retain(|failed| failed.inode != file.identity.inode);
+                self.failed.insert(file.identity);
+                collection.note_unarmed(since_ns, format!("{path} cannot be armed"));
+                warn(format!("{error:#}"));
             }
         }
     }
+}
+
+impl Collection {
+    /// Returns the slow work of planning a new file, to be run elsewhere.
+    pub fn prepare_newcomer(&self, file: ObjectFile) -> impl FnOnce() -> Result<Plan> + use<> {
+        let (mut plan, search, probes) = (self.plan.clone(), self.search.clone(), self.config.probes.clone());
+        let invoker = self.config.invoker.as_ref().map(|user| user.uid);
+        move || {
+            let path = file.path.display();
+            ensure!(
+                file.identity.size <= MAX_NEWCOMER_SIZE,
+                "{path} is new, and larger than 1 GiB\n  arm it with `sudo tracer ctl probe add`"
+            );
+            ensure!(
+                !invoker.is_some_and(|uid| may_be_planted(&file, uid)),
+                "{path} now leads to another user's file, which would widen what is captured\n  arm it with `sudo tracer ctl probe add`"
+            );
+            let (survey, before) = (search.survey(), plan.end());
+            let is_it = |other: &ObjectFile| other.identity == file.identity;
+            let names_it = |probe: &&ProbeSpec| {
+                !probe.is_kernel() && survey.find(&probe.object).is_ok_and(|found| found.iter().any(is_it))
+            };
+            let error = plan
+                .add_object(&file, &probes.iter().filter(names_it).collect::<Vec<_>>(), &survey)
+                .into_iter()
+                .find_map(Result::err);
+            error.filter(|_| plan.end() == before).map_or(Ok(plan), Err)
+        }
+    }
+
+    /// Takes the probes off files that have been written over in place.
+    pub fn drop_overwritten(&mut self) {
+        let numbers = self.overwritten();
+        if !numbers.is_empty() {
+            self.arming.disarm_now(&self.plan, &numbers);
+            numbers.iter().for_each(|&number| self.plan.set_removed(number, true));
+            warn(format!(
+                "{} has been overwritten, so its probes are off",
+                self.plan.get(numbers[0]).function.object
+            ));
+            self.apply(self.config.rules.clone()).into_iter().flatten().for_each(warn);
+        }
+    }
+
+    fn has_overwritten_probes(&self) -> bool {
+        !self.overwritten().is_empty()
+    }
+
+    fn overwritten(&self) -> Vec<u32> {
+        let objects = (0..self.plan.objects.len()).filter(|&index| self.plan.objects[index].has_changed());
+        let functions = objects.flat_map(|index| {
+            self.plan
+                .all()
+                .filter(move |(_, planned)| planned.home == Home::Object(index) && !planned.is_removed)
+        });
+        functions.map(|(number, _)| number).collect()
+    }
+}
+
+/// Whether the user controls the way to a file that is not theirs, as with a link to a system library.
+fn may_be_planted(file: &ObjectFile, uid: u32) -> bool {
+    let is_theirs =
+        |metadata: std::io::Result<std::fs::Metadata>| metadata.is_ok_and(|metadata| metadata.uid() == uid);
+    !is_theirs(file.file.metadata())
+        && !file.root.is_foreign()
+        && file.path.ancestors().any(|step| is_theirs(step.symlink_metadata()))
 }

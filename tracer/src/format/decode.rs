@@ -7,8 +7,10 @@ use super::payload::{Column, ENDS, MODES, Tables, op, tally};
 use super::{Damage, Header};
 use crate::model::{Collection, Consumer, End, Event, Function, Stack, Tally};
 
-/// Far beyond what the recorder writes; it bounds the memory that a forged block can take.
-const MAX_DEPTH: usize = 4096;
+/// Beyond what the recorder writes; they bound the memory that forged blocks can take.
+const MAX_DEPTH: usize = 256;
+const MAX_CONTEXTS: usize = 1 << 16;
+const MAX_NAMES_SIZE: usize = 1 << 30;
 
 /// Why decoding ended early.
 enum Halt {
@@ -37,6 +39,7 @@ fn pick<T: Copy>(table: &[T], place: u64) -> Result<T, Damage> {
 pub struct Decoder {
     collection: Option<Collection>,
     functions: Vec<Function>,
+    names_size: usize,
     /// From a function's number within the current run to its index.
     indexes: HashMap<u32, u32>,
     /// Contexts that have open calls, or appear in the current block.
@@ -88,6 +91,9 @@ impl Decoder {
             self.indexes.clear();
             self.stacks.clear();
             self.collection = Some(tables.collection);
+        }
+        if self.stacks.len() + tables.contexts.len() > MAX_CONTEXTS || self.names_size > MAX_NAMES_SIZE {
+            return Err(Damage::Malformed.into());
         }
         let indexes: Vec<u32> =
             tables.functions.into_iter().map(|(number, function)| self.learn(number, function)).collect();
@@ -149,6 +155,9 @@ impl Decoder {
     fn learn(&mut self, number: u32, function: Function) -> u32 {
         *self.indexes.entry(number).or_insert_with(|| {
             let index = self.functions.len() as u32;
+            let texts =
+                [&function.name, &function.symbol, &function.object].into_iter().chain(&function.file);
+            self.names_size += size_of::<Function>() + texts.map(String::len).sum::<usize>();
             self.functions.push(Function { index, ..function });
             index
         })

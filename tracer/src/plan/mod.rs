@@ -98,6 +98,7 @@ pub struct Skipped {
 }
 
 /// It only grows, so a function's number holds for the whole collection.
+#[derive(Clone)]
 pub struct Plan {
     options: Options,
     pub objects: Vec<ObjectFile>,

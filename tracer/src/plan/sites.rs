@@ -48,9 +48,7 @@ pub fn place(code: &mut Code, subject: &Subject, probed: &Probed, options: &Opti
     let exits: Result<Vec<Exits>, _> =
         subject.starts.iter().map(|start| code.exits(start.address, probed, subject.is_exact)).collect();
     let reenters = exits.iter().flatten().any(|exits| exits.reenters)
-        || subject.starts.iter().any(|start| {
-            start.is_part || code.entry(start.address, rules(false)).is_some_and(|entry| entry.is_revisited)
-        });
+        || subject.starts.iter().any(|start| start.is_part);
     let (returns, reason) = match (options.returns, &exits) {
         (Returns::Off, _) => (Returns::Off, "--returns off".to_owned()),
         (Returns::Trampoline, _) if !reenters => (Returns::Trampoline, "--returns trampoline".to_owned()),

@@ -9,6 +9,8 @@ mod directory;
 #[cfg(feature = "record")]
 mod limits;
 #[cfg(feature = "record")]
+mod resume;
+#[cfg(feature = "record")]
 mod snapshots;
 #[cfg(all(test, feature = "record"))]
 mod tests;
@@ -20,6 +22,7 @@ pub use reader::{Error, Summary, Trace};
 pub use {
     directory::{Directory, Owner},
     limits::{Limits, Wrap},
+    resume::last_settings,
     snapshots::{SnapshotLimits, Snapshots, remove_snapshots},
     writer::{Writer, Written},
 };

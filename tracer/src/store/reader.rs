@@ -155,23 +155,6 @@ impl Trace {
         Ok(&self.summary)
     }
 
-    /// The settings that were in force last.
-    #[cfg(feature = "record")]
-    pub(crate) fn last_settings(&self) -> Option<crate::Settings> {
-        self.unread.iter().find_map(|(part, block)| {
-            let (packed, mut last) = (block.read(&self.parts[*part].file).ok()??, None);
-            let mut note_settings = |event: &Event| {
-                if let Event::Note(_, Note::Settings(settings))
-                | Event::Reminder(_, Note::Settings(settings)) = event
-                {
-                    last = Some((**settings).clone());
-                }
-                ControlFlow::Continue(())
-            };
-            Decoder::default().decode(&block.header, &packed, &mut note_settings).ok().and(last)
-        })
-    }
-
     fn read_block(
         &mut self,
         part: usize,

@@ -70,7 +70,8 @@ proptest! {
         };
         let kept_size: u64 = kept.iter().map(|(block, _)| block.size()).sum();
         prop_assert!(kept.len() == blocks.len() || kept_size >= least, "{} of {}", kept_size, least);
-        prop_assert!(if wrap == Wrap::Stop { first == 0 } else { written == blocks.len() });
+        let is_right_end = if wrap == Wrap::Stop { first == 0 } else { written == blocks.len() };
+        prop_assert!(is_right_end);
     }
 }
 

@@ -8,7 +8,7 @@ const CLONE_SUFFIXES: [&str; 9] =
 /// The inline namespaces of libstdc++ and libc++; others are known only from debug info.
 const HIDDEN_NAMESPACES: [&str; 5] = ["(anonymous namespace)", "__cxx11", "__1", "__ndk1", "_V2"];
 /// A short symbol can demangle to gigabytes.
-const MAX_DEMANGLED_LENGTH: usize = 64 << 10;
+const MAX_DEMANGLED_LENGTH: usize = 16 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Language {

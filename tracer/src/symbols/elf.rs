@@ -8,8 +8,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use gimli::UnwindSection;
 use object::read::elf::{ElfFile64, ProgramHeader};
 use object::{
-    LittleEndian, Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, RelocationFlags, RelocationTarget,
-    elf,
+    LittleEndian, Object, ObjectSection, ObjectSegment, ObjectSymbol, ObjectSymbolTable, RelocationFlags,
+    RelocationTarget, elf,
 };
 
 use super::root::read_all;
@@ -18,7 +18,9 @@ use super::{ObjectFile, debug_file, go_table};
 pub type Parsed<'data> = ElfFile64<'data, LittleEndian>;
 
 const MAX_NAME_LENGTH: usize = 16 << 10;
-const MAX_SECTION_SIZE: u64 = 4 << 30;
+const MAX_SECTION_SIZE: u64 = 1 << 30;
+/// Symbols can share one name, so a small file could otherwise fill any memory.
+const MAX_NAMES_SIZE: usize = 256 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Symbol {
@@ -47,6 +49,7 @@ pub struct Elf {
     /// A separate file with its symbols and DWARF.
     debug_data: Option<Vec<u8>>,
     code_segments: Vec<Segment>,
+    data_segments: Vec<Segment>,
     /// By address.
     pub symbols: Vec<Symbol>,
     /// Functions as the unwind tables know them, which stripping leaves in.
@@ -122,17 +125,28 @@ impl Elf {
             .find(|segment| !segment.addresses.is_empty())
             .context("it holds no code\n  name the program itself, not its debug file")?;
 
+        let placed = |segment: object::read::elf::ElfSegment64<_>| Segment {
+            addresses: segment.address()..segment.address().saturating_add(segment.file_range().1),
+            offset: segment.file_range().0,
+        };
+        let data_segments = file.segments().map(placed).collect();
+
         let debug_data = debug_file::find(object, &file, debug_dirs);
-        let mut symbols = functions_of(&file);
+        let mut symbols = within_limit(functions_of(&file), |symbol| &symbol.name)?;
         let mut is_stripped = file.symbol_table().is_none_or(|table| table.symbols().next().is_none());
         for extra in [debug_data.as_deref(), debug_file::embedded(&file).as_deref()].into_iter().flatten() {
-            symbols.extend(Parsed::parse(extra).iter().flat_map(functions_of));
+            symbols.extend(within_limit(Parsed::parse(extra).iter().flat_map(functions_of), |symbol| {
+                &symbol.name
+            })?);
             is_stripped = false;
         }
         let go_section =
             file.section_by_name(".gopclntab").or_else(|| file.section_by_name(".data.rel.ro.gopclntab"));
         if is_stripped && let Some(section) = &go_section {
-            symbols.extend(section.data().ok().and_then(go_table::functions).unwrap_or_default());
+            symbols.extend(within_limit(
+                section.data().ok().and_then(go_table::functions).into_iter().flatten(),
+                |symbol| &symbol.name,
+            )?);
         }
         symbols
             .retain(|symbol| code_segments.iter().any(|segment| segment.addresses.contains(&symbol.address)));
@@ -148,7 +162,7 @@ impl Elf {
             .map(|section| section.address()..section.address().saturating_add(section.size()))
             .collect();
         let (unwind_ranges, imports, entry_point) =
-            (unwind_ranges(&file).unwrap_or_default(), imports(&file), file.entry());
+            (unwind_ranges(&file).unwrap_or_default(), imports(&file)?, file.entry());
         let is_go = go_section.is_some() || file.section_by_name(".go.buildinfo").is_some();
         let is_relocatable = file.kind() == object::ObjectKind::Dynamic;
         let mut by_name: Vec<usize> = (0..symbols.len()).collect();
@@ -159,6 +173,7 @@ impl Elf {
             data,
             debug_data,
             code_segments,
+            data_segments,
             symbols,
             unwind_ranges,
             stub_sections,
@@ -180,6 +195,13 @@ impl Elf {
     pub fn address_of(&self, name: &str) -> Option<u64> {
         let place = self.by_name.binary_search_by_key(&name, |&index| &self.symbols[index].name).ok()?;
         Some(self.symbols[self.by_name[place]].address)
+    }
+
+    /// Eight bytes of the file's data, by address.
+    pub fn word_at(&self, address: u64) -> Option<u64> {
+        let segment = self.data_segments.iter().find(|segment| segment.addresses.contains(&address))?;
+        let offset = segment.offset.checked_add(address - segment.addresses.start)?;
+        Some(u64::from_le_bytes(*self.data.get(offset as usize..)?.first_chunk()?))
     }
 
     /// Uprobes are placed by offset in the file.
@@ -204,7 +226,17 @@ pub fn section_data<'data>(file: &Parsed<'data>, name: &str) -> Option<std::borr
     (packed.uncompressed_size <= MAX_SECTION_SIZE).then(|| packed.decompress().ok())?
 }
 
-fn functions_of(file: &Parsed) -> Vec<Symbol> {
+fn within_limit<T>(items: impl Iterator<Item = T>, name: fn(&T) -> &str) -> Result<Vec<T>> {
+    let mut size = 0;
+    let checked = items.map(|item| {
+        size += name(&item).len();
+        ensure!(size <= MAX_NAMES_SIZE, "its symbols' names take more than the limit of 256 MiB");
+        Ok(item)
+    });
+    checked.collect()
+}
+
+fn functions_of<'a>(file: &'a Parsed) -> impl Iterator<Item = Symbol> + 'a {
     let function = |symbol: object::read::elf::ElfSymbol64<_>| {
         let kind = symbol.elf_symbol().st_type();
         // Hand-written assembly often leaves its functions untyped.
@@ -221,7 +253,7 @@ fn functions_of(file: &Parsed) -> Vec<Symbol> {
             },
         )
     };
-    file.symbols().chain(file.dynamic_symbols()).filter_map(function).collect()
+    file.symbols().chain(file.dynamic_symbols()).filter_map(function)
 }
 
 fn unwind_ranges(file: &Parsed) -> Option<Vec<Range<u64>>> {
@@ -241,7 +273,7 @@ fn unwind_ranges(file: &Parsed) -> Option<Vec<Range<u64>>> {
     Some(ranges)
 }
 
-fn imports(file: &Parsed) -> HashMap<u64, Import> {
+fn imports(file: &Parsed) -> Result<HashMap<u64, Import>> {
     let import =
         |(slot, relocation): (u64, object::Relocation)| match (relocation.flags(), relocation.target()) {
             (
@@ -261,5 +293,8 @@ fn imports(file: &Parsed) -> HashMap<u64, Import> {
             }
             _ => None,
         };
-    file.dynamic_relocations().into_iter().flatten().filter_map(import).collect()
+    let imports = file.dynamic_relocations().into_iter().flatten().filter_map(import);
+    Ok(within_limit(imports, |(_, import)| if let Import::Named(name) = import { name } else { "" })?
+        .into_iter()
+        .collect())
 }

@@ -6,8 +6,8 @@ use super::Symbol;
 const MAGICS: [u32; 2] = [0xffff_fff0, 0xffff_fff1];
 const MAX_NAME_LENGTH: usize = 4096;
 
-pub fn functions(table: &[u8]) -> Option<Vec<Symbol>> {
-    let u32_at = |at: usize| Some(u32::from_le_bytes(*table.get(at..)?.first_chunk()?));
+pub fn functions(table: &[u8]) -> Option<impl Iterator<Item = Symbol>> {
+    let u32_at = move |at: usize| Some(u32::from_le_bytes(*table.get(at..)?.first_chunk()?));
     let word = |index: usize| {
         Some(u64::from_le_bytes(*table.get(8 + 8 * index..)?.first_chunk()?)).filter(|word| *word < 1 << 48)
     };
@@ -17,7 +17,7 @@ pub fn functions(table: &[u8]) -> Option<Vec<Symbol>> {
     if !MAGICS.contains(&u32_at(0)?) || text_start == 0 {
         return None;
     }
-    let function = |entry: usize| {
+    let function = move |entry: usize| {
         let (start, record, end) = (u32_at(entry)?, u32_at(entry + 4)?, u32_at(entry + 8)?);
         let name = table.get(names + u32_at(index + record as usize + 4)? as usize..)?;
         let name =
@@ -29,5 +29,5 @@ pub fn functions(table: &[u8]) -> Option<Vec<Symbol>> {
             is_ifunc: false,
         })
     };
-    (0..count).map(|number| function(index + 8 * number)).collect()
+    Some((0..count).map_while(move |number| function(index + 8 * number)))
 }

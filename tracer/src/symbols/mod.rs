@@ -13,4 +13,4 @@ pub mod processes;
 mod root;
 
 pub use elf::{Elf, Symbol};
-pub use root::ObjectFile;
+pub use root::{Identity, ObjectFile};

@@ -166,7 +166,7 @@ pub struct Mapping {
     addresses: (u64, u64),
     /// Where the file is, or was.
     pub path: PathBuf,
-    pub inode: u64,
+    pub(super) inode: u64,
 }
 
 impl Mapping {

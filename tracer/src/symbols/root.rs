@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 
-const MAX_FILE_SIZE: u64 = 8 << 30;
+const MAX_FILE_SIZE: u64 = 4 << 30;
 
 /// A root directory: the tracer's own by default.
 #[derive(Clone, Debug, Default)]
@@ -62,11 +62,31 @@ fn descriptor_path(file: &File) -> PathBuf {
 pub fn read_all(file: &File) -> io::Result<Vec<u8>> {
     let size = file.metadata()?.len();
     if size > MAX_FILE_SIZE {
-        return Err(io::Error::other("it is larger than the limit of 8 GiB"));
+        return Err(io::Error::other("it is larger than the limit of 4 GiB"));
     }
     let mut data = vec![0; size as usize];
     file.read_exact_at(&mut data, 0)?;
     Ok(data)
+}
+
+/// One version of one file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Identity {
+    /// Device and inode.
+    pub inode: (u64, u64),
+    pub size: u64,
+    modified: (i64, i64),
+}
+
+impl Identity {
+    fn of(file: &File) -> io::Result<Self> {
+        let metadata = file.metadata()?;
+        Ok(Self {
+            inode: (metadata.dev(), metadata.ino()),
+            size: metadata.len(),
+            modified: (metadata.mtime(), metadata.mtime_nsec()),
+        })
+    }
 }
 
 /// A program or library, held open so that the file that is probed is the file that was read.
@@ -76,8 +96,7 @@ pub struct ObjectFile {
     pub path: PathBuf,
     pub root: Root,
     pub file: Arc<File>,
-    /// Device and inode.
-    pub identity: (u64, u64),
+    pub identity: Identity,
 }
 
 impl ObjectFile {
@@ -88,13 +107,12 @@ impl ObjectFile {
     }
 
     pub fn new(root: &Root, path: PathBuf, file: File) -> io::Result<Self> {
-        let metadata = file.metadata()?;
-        Ok(Self {
-            path,
-            root: root.clone(),
-            file: Arc::new(file),
-            identity: (metadata.dev(), metadata.ino()),
-        })
+        Ok(Self { path, root: root.clone(), identity: Identity::of(&file)?, file: Arc::new(file) })
+    }
+
+    /// Whether somebody has written over it, so that its probes would land anywhere.
+    pub fn has_changed(&self) -> bool {
+        Identity::of(&self.file).ok() != Some(self.identity)
     }
 
     /// A path to this very file, even once it is deleted or replaced.

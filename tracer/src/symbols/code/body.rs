@@ -10,9 +10,6 @@ use super::instruction::{decode, falls_through, is_padding, spot};
 use super::stack::StackState;
 use crate::symbols::Elf;
 
-/// How far before an indirect jump its table is looked for.
-const TABLE_IDIOM_LENGTH: usize = 6;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
     Code(u64),
@@ -151,7 +148,8 @@ impl Body {
             FlowControl::Call if instruction.is_call_near() => (BranchKind::Call, direct()),
             FlowControl::IndirectCall => (BranchKind::Call, slot.map_or(Target::Unknown, Target::Slot)),
             FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch => {
-                if self.extent.contains(&instruction.near_branch_target()) {
+                // A jump to its own start is kept as a branch, since it leads to the entry probe.
+                if (self.extent.start + 1..self.extent.end).contains(&instruction.near_branch_target()) {
                     return Some(instruction.near_branch_target());
                 }
                 self.is_certain &= instruction.is_jmp_short_or_near() || instruction.is_jcc_short_or_near();
@@ -165,10 +163,11 @@ impl Body {
                 )
             }
             FlowControl::IndirectBranch
-                if slot.is_none() && (is_table_jump(so_far) || (in_frame && !follows_epilogue(so_far))) =>
+                if slot.is_none()
+                    && (is_switch(elf, &self.extent, so_far) || (in_frame && !follows_epilogue(so_far))) =>
             {
                 self.has_jump_table = true;
-                self.is_tame &= is_table_jump(so_far);
+                self.is_tame &= is_switch(elf, &self.extent, so_far);
                 return None;
             }
             FlowControl::IndirectBranch => (
@@ -182,7 +181,7 @@ impl Body {
             }
         };
         self.branches.push(Branch { kind, target, spot: spot(elf, instruction) });
-        None
+        target.address().filter(|&address| address == self.extent.start && kind != BranchKind::Call)
     }
 }
 
@@ -202,18 +201,29 @@ fn lead_in(so_far: &[Instruction]) -> impl Iterator<Item = &Instruction> {
     so_far.iter().rev().skip(1).take_while(|instruction| instruction.flow_control() == FlowControl::Next)
 }
 
-/// A switch adds a table's 32-bit offset to its base. A table of pointers may hold functions, so it is not taken for one.
-fn is_table_jump(so_far: &[Instruction]) -> bool {
+/// Whether the last instruction is certainly a switch's jump, and not a tail call through a table of functions.
+fn is_switch(elf: &Elf, extent: &Range<u64>, so_far: &[Instruction]) -> bool {
     let Some(jump) = so_far.last() else { return false };
-    let adds_base = |add: &Instruction| {
-        matches!(add.mnemonic(), Mnemonic::Add | Mnemonic::Lea) && add.op0_register() == jump.op0_register()
+    // At a fixed address, the table holds the cases' addresses.
+    let reads_own_table = |load: &Instruction| {
+        let is_indexed = load.memory_base() == Register::None && load.memory_index_scale() == 8;
+        is_indexed
+            && elf
+                .word_at(load.memory_displacement64())
+                .is_some_and(|case| case != extent.start && extent.contains(&case))
     };
-    let widens = |load: &Instruction| matches!(load.mnemonic(), Mnemonic::Movsxd | Mnemonic::Cdqe);
-    // Only switches are marked `notrack`.
-    jump.segment_prefix() == Register::DS
-        || (jump.op0_kind() == OpKind::Register
-            && lead_in(so_far).take(TABLE_IDIOM_LENGTH).any(adds_base)
-            && lead_in(so_far).take(TABLE_IDIOM_LENGTH).any(widens))
+    if jump.op0_kind() != OpKind::Register {
+        return reads_own_table(jump);
+    }
+    // Elsewhere it holds 32-bit offsets, which are added to its base.
+    let is_last_write = |write: &&Instruction| {
+        write.op_count() > 0 && write.op0_register().full_register() == jump.op0_register()
+    };
+    let Some(write) = lead_in(so_far).find(is_last_write) else { return false };
+    let loads_offset =
+        |load: &Instruction| load.memory_index() != Register::None && load.memory_size().size() == 4;
+    let adds_base = write.mnemonic() == Mnemonic::Add && write.op1_kind() == OpKind::Register;
+    reads_own_table(write) || (adds_base && lead_in(so_far).any(loads_offset))
 }
 
 fn follows_epilogue(so_far: &[Instruction]) -> bool {

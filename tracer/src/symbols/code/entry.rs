@@ -27,8 +27,6 @@ pub struct Entry {
     pub spot: Spot,
     /// How far the stack pointer is below the return address.
     pub stack_offset: u32,
-    /// The function jumps back here, so one call can pass it several times.
-    pub is_revisited: bool,
 }
 
 impl Code<'_> {
@@ -38,8 +36,8 @@ impl Code<'_> {
         let past_check =
             if rules.is_go && body.first_label == address { self.past_stack_check(address) } else { None };
         let start = past_check.unwrap_or(address);
-        let is_revisited = body.first_label == start;
-        let may_move = rules.cheapest && body.is_certain && !rules.is_go && !is_revisited;
+
+        let may_move = rules.cheapest && body.is_certain && !rules.is_go && body.first_label != start;
         let (mut state, mut fallback) = (StackState::AT_ENTRY, None);
         for instruction in decode(self.elf, start..body.extent.end).take(MAX_SKIPPED) {
             if instruction.ip() != start
@@ -53,7 +51,7 @@ impl Code<'_> {
                 break;
             };
             if let Some(spot) = spot(self.elf, &instruction) {
-                let entry = Entry { spot, stack_offset: offset as u32, is_revisited };
+                let entry = Entry { spot, stack_offset: offset as u32 };
                 // A switch's cases are not known, but none can lead back to a `push` of the prologue.
                 if spot.is_emulated
                     && (fallback.is_none()
@@ -85,7 +83,7 @@ impl Code<'_> {
     }
 
     /// A Go function first checks that its stack has room. If not, it grows the stack and starts again.
-    fn past_stack_check(&self, address: u64) -> Option<u64> {
+    pub(super) fn past_stack_check(&self, address: u64) -> Option<u64> {
         let is_check = |instruction: &Instruction| {
             let is_comparison = matches!(
                 instruction.mnemonic(),

@@ -25,7 +25,7 @@ pub enum ExitKind {
 #[derive(Debug, Default)]
 pub struct Exits {
     pub sites: Vec<(Spot, ExitKind)>,
-    /// A jump leads to one of the function's own entries.
+    /// A jump leads to one of the function's own entries. It is among the sites, as a tail call to itself.
     pub reenters: bool,
 }
 
@@ -66,7 +66,16 @@ impl Code<'_> {
                     && callee == own_number
                     && matches!(branch.target, Target::Code(_))
                 {
-                    exits.reenters = true;
+                    // Go starts again after growing its stack, but its entry probe lies past that.
+                    if !(self.elf.is_go && self.past_stack_check(address).is_some()) {
+                        exits.reenters = true;
+                        exits.sites.extend(
+                            branch
+                                .spot
+                                .zip(own_number)
+                                .map(|(spot, &callee)| (spot, ExitKind::TailCall { condition, callee })),
+                        );
+                    }
                     continue;
                 }
                 if let Some(target) = branch.target.address()
