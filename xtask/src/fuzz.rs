@@ -33,9 +33,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             if target == "trace" { workspace().join("tests/golden/v1") } else { fuzz.join("seeds") },
         );
         fs::create_dir_all(&corpus)?;
-        // Sanitizers need a nightly compiler, and the code under test has no `unsafe`.
+        // Sanitizers need a nightly compiler, and the code under test has no `unsafe`. A dev build keeps overflow checks.
         Command::new(root.join("bin/cargo-fuzz"))
-            .args(["run", "--sanitizer", "none", "--codegen-units", "16", target])
+            .args(["run", "--sanitizer", "none", "--dev", target])
             .args([corpus, seeds])
             .args([
                 "--",

@@ -135,7 +135,7 @@ impl Daemon {
                 _ = terminate.recv() => return signalled(Signal::TERM),
                 _ = hang_up.recv() => return signalled(Signal::HUP),
                 Some(_) = async { Some(target.as_ref()?.readable().await) } => return Ok(Ending { reason: "the process ended", ..Ending::default() }),
-                Some(()) = async { Some(sleep_until(end?).await) } => return Ok(Ending { reason: "--duration", ..Ending::default() }),
+                Some(()) = async { sleep_until(end?).await; Some(()) } => return Ok(Ending { reason: "--duration", ..Ending::default() }),
                 Some(Order { request, is_privileged, reply }) = self.server.orders.recv() => {
                     if matches!(request, Request::Stop) {
                         return Ok(Ending { reason: "ctl stop", signal: None, stopper: Some(reply) });

@@ -280,8 +280,11 @@ pub fn set_globals(map: &aya::maps::MapData, contents: &[u8], freeze: bool) -> a
             &raw const first as u64,
             contents.as_ptr() as u64,
         )?;
-        Ok(if freeze { map_command(map.fd(), bpf_cmd::BPF_MAP_FREEZE, 0, 0)? } else { () })
+        if freeze {
+            map_command(map.fd(), bpf_cmd::BPF_MAP_FREEZE, 0, 0)?;
+        }
     }
+    Ok(())
 }
 
 /// Opens a perf event. The only pointer that `fill` may store is that of a live C string, which the kernel just reads.

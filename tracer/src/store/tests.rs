@@ -75,8 +75,10 @@ proptest! {
     }
 }
 
-/// A file's bytes, and for each block its place in them and its events.
-fn small_trace() -> (Vec<u8>, Vec<(std::ops::Range<usize>, Vec<String>)>) {
+/// A block's place in its file, and its events.
+type Placed = (std::ops::Range<usize>, Vec<String>);
+
+fn small_trace() -> (Vec<u8>, Vec<Placed>) {
     let steps: Vec<Step> =
         (0..60).map(|step| (step % 3, (step * 7 % 12) as u8, step % 5, u64::from(step) * 31)).collect();
     let (mut bytes, mut blocks) = (Vec::new(), Vec::new());

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::calls::bytes_an_event;
-use super::measure::{Contender, compare, figure, state};
+use super::measure::{compare, figure, print_rows, state};
 use super::rig::Rig;
 use crate::shell::Run;
 
@@ -31,10 +31,9 @@ pub fn copy_sqlite(rig: &Rig) -> Result<()> {
 
 pub fn sqlite(rig: &Rig) -> Result<()> {
     copy_sqlite(rig)?;
-    fs::write(rig.path("long.sql"), script(1_500_000))?;
+    fs::write(rig.path("long.sql"), script(1_300_000))?;
     for (threads, budgets) in [(1, &[2, 5, 10][..]), (2, &[5])] {
         let load = format!("./sql long.sql {threads}");
-        let time = |line: &str| Ok(Rig::number(&mut rig.command(line))? / 1e9);
         let traced = budgets.iter().map(|budget| {
             (
                 format!("tracer, {budget}%"),
@@ -44,15 +43,23 @@ pub fn sqlite(rig: &Rig) -> Result<()> {
             )
         });
         let lines: Vec<_> = [("untraced".to_owned(), load.clone())].into_iter().chain(traced).collect();
-        let runs: Vec<_> = lines.iter().map(|(_, line)| move || time(line)).collect();
-        let contenders: Vec<Contender> =
-            lines.iter().zip(&runs).map(|((name, _), run)| (name.as_str(), run as _)).collect();
-        compare(
+        // A probe's time is system time, so the second figure shows it even when the machine's speed drifts.
+        let (mut seconds, mut system_factors) =
+            (vec![Vec::new(); lines.len()], vec![Vec::new(); lines.len()]);
+        for (index, (_, line)) in (0..rig.rounds).flat_map(|_| lines.iter().enumerate()) {
+            let printed: Vec<f64> =
+                rig.command(line).text()?.lines().map(str::parse).collect::<Result<_, _>>()?;
+            system_factors[index].push(printed[0]);
+            seconds[index].push(printed[1] / 1e9);
+        }
+        let names: Vec<&str> = lines.iter().map(|(name, _)| name.as_str()).collect();
+        print_rows(
             &format!("All exported functions of libsqlite3; busy threads: {threads}"),
             "s",
-            rig.rounds,
-            &contenders,
-        )?;
+            &names,
+            seconds,
+        );
+        print_rows("The same, as CPU time ÷ user time", "", &names, system_factors);
     }
 
     // Unbudgeted, the hot functions would take hours, so the true counts are taken without them.

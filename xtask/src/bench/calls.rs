@@ -31,19 +31,15 @@ pub fn recorded_calls(rig: &Rig) -> Result<()> {
             .context("no sites")?
             .iter()
             .map(|site| site["address"].as_u64().unwrap_or(0));
-        let kinds: &[&str] =
-            if plan["returns"] == "trampoline" { &["uprobe", "uretprobe"] } else { &["uprobe"] };
+        let by_trampoline = plan["returns"] == "trampoline";
         let floor: String = sites
-            .flat_map(|site| kinds.iter().map(move |kind| (kind, site)))
-            .map(|(kind, site)| format!("{kind}:{library}:{site:#x} {{ @ = count(); }} "))
+            .map(|site| if by_trampoline { format!(" {site} r{site}") } else { format!(" {site}") })
             .collect();
         let contenders: [Contender; 5] = [
             ("tracer", &|| {
                 per_call(&mut rig.command(&format!("./tracer --probe libwork:{function} -- {load}")))
             }),
-            ("floor", &|| {
-                per_call(rig.command("bpftrace --unsafe -q -o bpftrace.out -e").args([&floor, "-c", &load]))
-            }),
+            ("floor", &|| per_call(&mut rig.command(&format!("./floor {library}{floor} -- {load}")))),
             ("bpftrace, printing both", &|| {
                 bpftrace(format!(r#"{entry}, {exit} {{ printf("%llu %d\n", nsecs, tid); }}"#))
             }),
@@ -59,12 +55,8 @@ pub fn recorded_calls(rig: &Rig) -> Result<()> {
                 )
             }),
         ];
-        compare(
-            &format!("A recorded call of a function that {work}"),
-            "µs",
-            rig.rounds,
-            &contenders[..if function == "through" { 5 } else { 4 }],
-        )?;
+        let contenders = &contenders[..if function == "through" { 5 } else { 4 }];
+        compare(&format!("A recorded call of a function that {work}"), "µs", rig.rounds, contenders)?;
     }
     Ok(())
 }

@@ -19,7 +19,7 @@ pub fn start_and_stop(rig: &Rig) -> Result<()> {
     compare(
         "Start and stop on the `sqlite3_*` functions",
         "s",
-        rig.rounds.min(3),
+        rig.rounds.div_ceil(3),
         &[("bpftrace", &bpftrace), ("tracer", &tracer)],
     )?;
 

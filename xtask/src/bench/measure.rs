@@ -4,7 +4,6 @@ use anyhow::Result;
 
 pub type Contender<'a> = (&'a str, &'a dyn Fn() -> Result<f64>);
 
-/// Each ratio is to the first contender.
 pub fn compare(work: &str, unit: &str, rounds: usize, contenders: &[Contender]) -> Result<()> {
     let mut samples = vec![Vec::new(); contenders.len()];
     for _ in 0..rounds {
@@ -12,9 +11,15 @@ pub fn compare(work: &str, unit: &str, rounds: usize, contenders: &[Contender]) 
             samples.push(run()?);
         }
     }
+    print_rows(work, unit, &contenders.iter().map(|(name, _)| *name).collect::<Vec<_>>(), samples);
+    Ok(())
+}
+
+/// Each ratio is to the first name.
+pub fn print_rows(work: &str, unit: &str, names: &[&str], mut samples: Vec<Vec<f64>>) {
     samples.iter_mut().for_each(|samples| samples.sort_by(f64::total_cmp));
     let median = |samples: &[f64]| samples[samples.len() / 2];
-    for (index, ((name, _), own)) in contenders.iter().zip(&samples).enumerate() {
+    for (index, (name, own)) in names.iter().zip(&samples).enumerate() {
         let (work, ratio) = if index == 0 {
             (work, String::new())
         } else {
@@ -27,7 +32,6 @@ pub fn compare(work: &str, unit: &str, rounds: usize, contenders: &[Contender]) 
             figure(own[own.len() - 1])
         );
     }
-    Ok(())
 }
 
 /// A row for something that is measured once.
