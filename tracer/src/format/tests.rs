@@ -53,8 +53,8 @@ pub fn encode(steps: &[Step], events_a_block: usize) -> Vec<(Block, Vec<String>)
                     [End::Return, End::Unwind, End::TailCall][action as usize % 3],
                     delay / 2,
                 )?,
-                0..9 => stack.enter(&functions, function, time_ns),
-                9 => stack.point(&functions, function, time_ns),
+                0..9 if stack.calls.len() < 30 => stack.enter(&functions, function, time_ns),
+                0..=9 => stack.point(&functions, function, time_ns),
                 10 => Event::Note(time_ns, &note),
                 _ => {
                     let tally = Tally {

@@ -23,6 +23,8 @@ const MARGIN: f64 = 0.8;
 const REPAYMENT: f64 = 0.75;
 /// Idle processes are taken to use this much of a core, so that throttled functions come back in the end.
 const IDLE_LOAD: f64 = 0.01;
+/// Income comes a tick at a time, and a thinned function must be able to last from one to the next.
+const THINNED_ROOM_NS: f64 = 2e6;
 const MAX_INTERVAL: u32 = 1024;
 
 /// What a function's probes cost, in nanoseconds.
@@ -74,8 +76,12 @@ impl Account {
     }
 
     fn capacity(&self) -> f64 {
-        FREE_CALLS * self.prices.recorded_call
-            + if self.mode == Mode::Disarmed { self.prices.window } else { 0.0 }
+        let extra = match self.mode {
+            Mode::Disarmed => self.prices.window,
+            Mode::Thinned => THINNED_ROOM_NS,
+            _ => 0.0,
+        };
+        FREE_CALLS * self.prices.recorded_call + extra
     }
 
     fn set(&mut self, mode: Mode, interval: u32, now_ns: u64) {
@@ -203,7 +209,7 @@ impl Governor {
         // Where the probes took nearly all of the time, what is left is mostly noise.
         let work_ns = (cpu_ns - spent_ns).max(cpu_ns * 0.02).max(1.0);
         let income_rate = share * MARGIN * if self.debt > 0.0 { 1.0 - REPAYMENT } else { 1.0 };
-        let affordable_ns = income_rate / (self.hungry + 1) as f64 * work_ns / calls.max(1.0);
+        let affordable_ns = income_rate / self.hungry.max(1) as f64 * work_ns / calls.max(1.0);
         let Prices { recorded_call, unrecorded_call, .. } = account.prices;
         // Hits that were no calls in scope cost the same at any interval.
         let floor_ns = unrecorded_call + (spent_ns / calls.max(1.0) - recorded_call).max(0.0);

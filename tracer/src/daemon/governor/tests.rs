@@ -154,9 +154,9 @@ fn after_a_phase_change_the_cooled_function_is_whole_again_and_the_new_one_is_ca
 #[test]
 fn thousands_of_lukewarm_functions_share_the_budget() {
     let (mut run, rate) = (Run::new(0.05, 2000, &[]), |index, _| if index == 0 { 1.0 } else { 100.0 });
-    run.run(20, rate);
-    let overhead = run.run(20, rate);
-    assert!((0.01..0.05).contains(&overhead), "{overhead}");
+    // They save up together and spend together, so it is the whole run that keeps the budget.
+    let overhead = run.run(40, rate);
+    assert!((0.025..0.05).contains(&overhead), "{overhead}");
     assert!(run.is_untouched(0));
 }
 
