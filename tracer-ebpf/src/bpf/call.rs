@@ -28,7 +28,9 @@ pub fn enter(hit: &Hit) {
     if continues_open_call(hit) {
         return;
     }
-    if is_wanted(hit.settings, hit.function, hit.site()) && begin(hit) {
+    // The daemon disarms and then moves the epoch on, so a call that finds it armed has the epoch from before.
+    let epoch = hit.function.epoch.get();
+    if is_wanted(hit.settings, hit.function, hit.site()) && begin(hit, epoch) {
         hit.context().moment.is_framed = 1;
     } else {
         stack::close_tail_callers(hit, end::TAIL_CALL);
@@ -54,7 +56,7 @@ fn continues_open_call(hit: &Hit) -> bool {
 }
 
 #[inline(never)]
-fn begin(hit: &Hit) -> bool {
+fn begin(hit: &Hit, epoch: u32) -> bool {
     let (context, function) = (hit.context(), hit.function);
     let sampled = count_and_sample(function);
     let is_point = events_of(function, hit.site()) == 1;
@@ -74,7 +76,7 @@ fn begin(hit: &Hit) -> bool {
     frame.start_ns = hit.moment().time_ns;
     frame.probe_mark = probe_mark;
     frame.function = hit.site().function();
-    frame.epoch = function.epoch.get();
+    frame.epoch = epoch;
     frame.flags = (u32::from(recorded) * Frame::RECORDED)
         | (u32::from(by_trampoline) * Frame::TRAMPOLINE)
         | (u32::from(hit.in_kernel()) * Frame::KERNEL)
