@@ -181,3 +181,13 @@ fn runs_killed_at_random_moments_lose_only_their_last_second() {
     };
     (0..kills).for_each(run);
 }
+
+#[test]
+fn the_default_budget_lets_a_burst_of_thousands_of_calls_through() {
+    let sandbox = Sandbox::with("foo_app libfoo.so");
+    let mut app = sandbox.start("./foo_app");
+    let recording = sandbox.record("--probe libfoo:func --filter gui.*");
+    app.ask("200");
+    recording.stop();
+    sandbox.report("").assert_exact(&[("gui.MainForm.func", 800), ("gui.PreferencesForm.func", 1600)]);
+}

@@ -11,13 +11,14 @@ fn the_headline_commands_count_exactly() {
     let sandbox = Sandbox::with("foo_app libfoo.so");
     let mut app = sandbox.start("./foo_app");
     let recording = sandbox.record("--probe libfoo:func --filter gui.*");
-    app.ask("50");
+    // So few that the default budget lets them all through, even at an emulated CPU's costs.
+    app.ask("10");
     assert_eq!(sandbox.ctl("filter exclude gui.PreferencesForm.*"), "armed: 2 -> 1 function\n");
-    app.ask("25");
-    assert_has(&recording.stop(), &["recorded 1,400 events, lost 0, throttled 0", "next: tracer report"]);
-    sandbox.report("").assert_exact(&[(MAIN, 300), (PREFERENCES, 400), (SOCKET, 0)]);
+    app.ask("5");
+    assert_has(&recording.stop(), &["recorded 280 events, lost 0, throttled 0", "next: tracer report"]);
+    sandbox.report("").assert_exact(&[(MAIN, 60), (PREFERENCES, 80), (SOCKET, 0)]);
     let events = sandbox.events("");
-    assert_eq!(count(&events, "exit", MAIN), 300);
+    assert_eq!(count(&events, "exit", MAIN), 60);
     assert!(events.is_sorted_by_key(|event| event["time_ns"].as_u64().unwrap()));
     assert_eq!(sandbox.json("info")["complete"], true);
 }
