@@ -65,9 +65,10 @@ fn soak(length: Duration) -> Result<()> {
         println!("{:4} s, {:7} processes: {usage:?}", start.elapsed().as_secs(), 2 * loads);
         usages.push(usage);
     }
-    let status = rig.json("ctl status")?;
-    rig.stop()?;
-    let [events, lost] = ["events", "lost"].map(|field| status[field].as_u64().unwrap_or(0));
+    // Only the last word has all of the loss: while running, it is gathered ten times a second.
+    let summary = rig.command("./tracer ctl stop").text()?.replace(',', "");
+    let numbers: Vec<u64> = summary.split(' ').filter_map(|word| word.parse().ok()).collect();
+    let [events, lost] = numbers[..].try_into().context("no counts in the summary")?;
     let made = 2 * (loads * CALLS_A_LOAD + others);
     println!("{made} events made; {events} recorded, {lost} lost");
     ensure!(events + lost == made, "recorded plus lost does not add up");
