@@ -80,7 +80,6 @@ pub fn filtered_out(rig: &Rig) -> Result<()> {
 
 pub fn flat_out(rig: &Rig) -> Result<()> {
     const SECONDS: u64 = 30;
-    const RING_MIB: f64 = 8.0;
     let mut work = rig.start("./work")?;
     let daemon = rig.record(&format!("--pid {} --overhead off --probe libwork:func", work.pid()))?;
     let cpu_seconds = || {
@@ -97,10 +96,8 @@ pub fn flat_out(rig: &Rig) -> Result<()> {
     let before = cpu_seconds()?;
     let calls = work.keep_busy("busy,0", Duration::from_secs(SECONDS))?;
     let share = (cpu_seconds()? - before) / SECONDS as f64;
-    let rings = RING_MIB * std::thread::available_parallelism()?.get() as f64;
-    let [now, peak] = ["VmRSS:", "VmHWM:"].map(|field| {
-        proc_field(&format!("/proc/{daemon}/status"), field).map(|kib| figure(kib / 1024.0 - rings))
-    });
+    let [now, peak] = ["VmRSS:", "VmHWM:"]
+        .map(|field| proc_field(&format!("/proc/{daemon}/status"), field).map(|kib| figure(kib / 1024.0)));
     rig.stop()?;
     let info = rig.json("info")?;
     state(
@@ -109,7 +106,7 @@ pub fn flat_out(rig: &Rig) -> Result<()> {
         format!("{}, {}, {}", 2 * calls, info["events"], info["lost"]),
     );
     state("", "daemon's share of a core", format!("{}%", figure(share * 100.0)));
-    state("", "daemon's memory beside its rings", format!("{} MiB, at its peak {} MiB", now?, peak?));
+    state("", "daemon's resident memory", format!("{} MiB, at its peak {} MiB", now?, peak?));
     state("Bytes on disk an event", "one function", figure(bytes_an_event(&info)));
     Ok(())
 }
