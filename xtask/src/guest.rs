@@ -43,7 +43,13 @@ fn run_guest(series: &str, kernel: &Path, setting: &Setting, suite: &Path, filte
     let archive = pack(scratch.path(), kernel, setting, suite, filters)?;
     eprintln!("running the kernel suite on Linux {series}");
     let mut qemu = Command::new("qemu-system-x86_64")
-        .args("-accel tcg -cpu max -smp 2 -m 3072 -nic none -display none -monitor none -serial stdio -no-reboot".split(' '))
+        // With a thread for each CPU, one of them can run a stale translation of kernel code that
+        // another has just patched. The guest then dies of an `int3` that is no longer there.
+        .args(["-accel", "tcg,thread=single"])
+        .args(
+            "-cpu max -smp 2 -m 3072 -nic none -display none -monitor none -serial stdio -no-reboot"
+                .split(' '),
+        )
         .args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off rcupdate.rcu_expedited=1", "-kernel"])
         .arg(kernel.join("vmlinuz"))
         .arg("-initrd")
