@@ -21,8 +21,17 @@ pub fn update() -> Result<()> {
     Ok(())
 }
 
+/// The order of the object's functions depends on where the compiler found `core`, so builds on two machines
+/// differ. The object therefore carries a digest of what it was built from.
+fn source_digest() -> Result<String> {
+    let script = "find tracer-common tracer-ebpf xtask/src/bpf.rs -name '*.rs' -o -name Cargo.toml \
+                  | LC_ALL=C sort | xargs sha256sum | sha256sum | cut -c-64";
+    Command::new("sh").args(["-c", script]).current_dir(workspace()).text()
+}
+
 pub fn check_fresh() -> Result<()> {
-    let fresh = compile()? == fs::read(workspace().join(COMMITTED))?;
+    let (object, digest) = (fs::read(workspace().join(COMMITTED))?, source_digest()?);
+    let fresh = object.windows(digest.len()).any(|bytes| bytes == digest.as_bytes());
     ensure!(fresh, "{COMMITTED} is stale against its source\n  run `cargo xtask build` and commit it");
     Ok(())
 }
@@ -36,10 +45,12 @@ fn compile() -> Result<Vec<u8>> {
     cargo_for_bpf("build", &toolchain).run()?;
     let linked = target_dir().join("bpfel-unknown-none/bpf/tracer-ebpf");
     let stripped = linked.with_extension("o");
+    let digest = linked.with_extension("digest");
+    fs::write(&digest, source_digest()?)?;
     // BTF stays: the kernel wants it for callbacks.
     Command::new("llvm-objcopy")
         .env("PATH", &toolchain.path)
-        .arg("--strip-debug")
+        .args(["--strip-debug", &format!("--add-section=source_digest={}", digest.display())])
         .arg(linked)
         .arg(&stripped)
         .run()?;

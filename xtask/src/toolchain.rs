@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::apt;
 use crate::shell::{Run, cache, cargo, on_path};
 
-/// The committed object is compared byte for byte, so all that shapes it is pinned.
+/// What the verifiers accept depends on the very instructions, so all that shapes them is pinned.
 const RUST: &str = "1.95.0";
 const LLVM: &str = "22";
 const LINKER: &str = "0.13.0";
