@@ -32,6 +32,8 @@ pub mod cli;
 #[cfg(feature = "record")]
 mod daemon;
 #[cfg(feature = "record")]
+mod export;
+#[cfg(feature = "record")]
 mod kernel;
 #[cfg(feature = "record")]
 mod plan;
@@ -43,8 +45,8 @@ mod symbols;
 mod text;
 
 pub use model::{
-    Call, Collection, Consumer, Context, End, Event, Exit, Function, GapCause, Mode, Note, Settings,
-    Steering, Tally,
+    Call, Collection, Consumer, Context, End, Event, Exit, Field, Function, GapCause, Item, ItemKind, Metric,
+    MetricKind, Mode, Note, Product, Role, Settings, Steering, Tally, Value, Values,
 };
 pub use store::{Error, Summary, Trace};
 

@@ -1,7 +1,9 @@
 //! `cargo xtask bench`: each row runs its contenders in turn, several times, on private copies of the fixtures.
 
+mod analysis;
 mod budget;
 mod calls;
+mod exports;
 mod lifecycle;
 mod measure;
 pub mod rig;
@@ -15,7 +17,7 @@ use crate::test::{build_binary, build_fixtures};
 
 type Row = fn(&Rig) -> Result<()>;
 
-const ROWS: [(&str, Row); 8] = [
+const ROWS: [(&str, Row); 10] = [
     ("calls", calls::recorded_calls),
     ("filtered", calls::filtered_out),
     ("flat-out", calls::flat_out),
@@ -24,11 +26,13 @@ const ROWS: [(&str, Row); 8] = [
     ("start", lifecycle::start_and_stop),
     ("kill", lifecycle::kill),
     ("report", lifecycle::report),
+    ("analysis", analysis::rows),
+    ("exports", exports::rows),
 ];
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Run only these: calls, filtered, flat-out, budget, estimates, start, kill, report
+    /// Run only these
     #[arg(value_parser = ROWS.map(|(name, _)| name))]
     rows: Vec<String>,
     /// How often each contender runs

@@ -1,9 +1,11 @@
 //! Builds, tests and measures tracer. Each task installs what it needs, and says so.
 
+mod analysis;
 mod apt;
 mod bench;
 mod bpf;
 mod demo;
+mod exports;
 mod fuzz;
 mod guest;
 mod shell;
@@ -17,7 +19,11 @@ use clap::Parser;
 #[derive(Parser)]
 enum Task {
     /// Build the kernel half, and then the release binary that embeds it
-    Build,
+    Build {
+        /// Only the kernel half
+        #[arg(long)]
+        bpf: bool,
+    },
     /// Run the lints and every test, here and in two QEMU guests
     Test(test::Arguments),
     /// Trace a small example application, and print the report
@@ -32,7 +38,8 @@ enum Task {
 
 fn main() -> Result<()> {
     match Task::parse() {
-        Task::Build => {
+        Task::Build { bpf: true } => bpf::update(),
+        Task::Build { bpf: false } => {
             bpf::update()?;
             println!("built {}", test::build_binary()?.display());
             Ok(())

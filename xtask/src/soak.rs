@@ -42,7 +42,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let setting = Setting::build()?;
     as_root(std::env::current_exe()?).args(std::env::args_os().skip(1)).arg("--built").run()?;
     setting
-        .as_root(&[&format!("TRACER_TEST_KILLS={}", arguments.kills)])?
+        .as_root("kernel", &[&format!("TRACER_TEST_KILLS={}", arguments.kills)])?
         .arg("killed_at_random_moments")
         .run()
 }

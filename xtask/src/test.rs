@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::shell::{Run, as_root, cargo, target_dir, workspace};
-use crate::{apt, bpf, guest};
+use crate::{analysis, apt, bpf, exports, guest};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum Stage {
@@ -14,6 +14,8 @@ enum Stage {
     Unit,
     /// The kernel suite on this machine
     Host,
+    Analysis,
+    Exports,
     #[value(name = "6.1")]
     Guest61,
     #[value(name = "6.12")]
@@ -44,7 +46,13 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     }
     if wants(Stage::Host) {
         apt::install("the tests on real programs", &["sqlite3", "bpftrace", "mount", "util-linux"])?;
-        setting.as_root(&[])?.args(["--skip", "guest::"]).args(&arguments.filters).run()?;
+        setting.as_root("kernel", &[])?.args(["--skip", "guest::"]).args(&arguments.filters).run()?;
+    }
+    if wants(Stage::Analysis) {
+        analysis::test(&setting, &arguments.filters)?;
+    }
+    if wants(Stage::Exports) {
+        exports::test(&setting, &arguments.filters)?;
     }
     let guests =
         [(Stage::Guest61, "6.1"), (Stage::Guest612, "6.12")].into_iter().filter(|(stage, _)| wants(*stage));
@@ -64,9 +72,11 @@ fn lint() -> Result<()> {
     bpf::clippy()?;
     cargo("clippy --locked --workspace --all-targets -- -D warnings").run()?;
     // The suites are not among the default targets.
-    cargo("clippy --locked -p tracer-tests --test kernel --test unprivileged -- -D warnings").run()?;
+    cargo("clippy --locked -p tracer-tests --test * -- -D warnings").run()?;
     cargo("clippy --locked -p tracer --no-default-features -- -D warnings").run()?;
     cargo("clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings").run()?;
+    analysis::lint()?;
+    exports::lint()?;
     let fixtures = workspace().join("tests/fixtures");
     for source in ["safety/panic.rs", "symbols/mangled.rs"] {
         Command::new("rustfmt").arg("--check").arg(fixtures.join(source)).run()?;
@@ -115,13 +125,13 @@ impl Setting {
         [("TRACER_TEST_BINARY", &self.binary), ("TRACER_TEST_FIXTURES", &self.fixtures)]
     }
 
-    /// The kernel suite, one test at a time: an unscoped probe looks for its library in every process.
-    pub fn as_root(&self, more_variables: &[&str]) -> Result<Command> {
+    /// A suite, one test at a time: an unscoped probe looks for its library in every process.
+    pub fn as_root(&self, name: &str, more_variables: &[&str]) -> Result<Command> {
         let mut command = as_root("env");
         command
             .args(self.variables().map(|(name, path)| format!("{name}={}", path.display())))
             .args(more_variables);
-        command.arg(suite("kernel")?).arg("--test-threads=1");
+        command.arg(suite(name)?).arg("--test-threads=1");
         Ok(command)
     }
 }

@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 use hdrhistogram::Histogram;
 use serde::Serialize;
 
-use crate::model::{Call, Consumer, End, Event, Exit, Function, GapCause, Note, Tally};
+use crate::model::{Call, Consumer, End, Event, Exit, Function, GapCause, Mode, Note, Tally};
 
 /// One line of the report.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -30,6 +30,19 @@ pub struct Row {
     pub p50_ns: u64,
     pub p99_ns: u64,
     pub max_ns: u64,
+    /// Metering has labelled it one.
+    pub hotspot: bool,
+    /// The metering strategy that has disabled it.
+    pub disabled_by: Option<String>,
+}
+
+impl Row {
+    #[inline]
+    fn count_error(&mut self, has_failed: bool) {
+        if let Some(errors) = &mut self.errors {
+            *errors += u64::from(has_failed);
+        }
+    }
 }
 
 struct Sums {
@@ -51,6 +64,8 @@ pub struct Statistics {
     rows_by_name: HashMap<(String, String, String), usize>,
     /// By the function's index in the trace being read.
     members: Vec<Option<Member>>,
+    /// From the name of a function to the strategy that last disabled it.
+    disablers: HashMap<String, String>,
     has_losses: bool,
     has_blind_spans: bool,
 }
@@ -59,7 +74,17 @@ impl Consumer for Statistics {
     #[inline]
     fn event(&mut self, event: &Event) -> ControlFlow<()> {
         match event {
-            Event::Enter(call) | Event::Point(call) => self.member(call.function).recorded += 1,
+            Event::Enter(call) => self.member(call.function).recorded += 1,
+            Event::Point(call) => {
+                let member = self.member(call.function);
+                member.recorded += 1;
+                let row = member.row;
+                self.sums[row].row.count_error(call.error().is_some());
+            }
+            Event::Note(_, Note::Disabled { name, strategy })
+            | Event::Reminder(_, Note::Disabled { name, strategy }) => {
+                self.disablers.insert(name.clone(), strategy.clone());
+            }
             Event::Exit(call, exit) if exit.end.is_seen() => self.time(call, exit),
             Event::Tally(_, function, tally) => self.member(function).tally = *tally,
             Event::Note(_, Note::Gap { cause: GapCause::Unarmed, .. }) => self.has_blind_spans = true,
@@ -83,7 +108,13 @@ impl Statistics {
             row.estimated |= tally.estimated.is_some()
                 || self.has_blind_spans
                 || (!is_complete && (tally.counted > recorded || tally.interval > 1));
+            row.hotspot |= tally.hotspot;
+            if tally.mode == Mode::Disabled {
+                row.disabled_by =
+                    Some(self.disablers.get(&row.name).map_or("metering", String::as_str).to_owned());
+            }
             row.biased |= tally.throttled
+                || (tally.metered && tally.counted > recorded)
                 || (self.has_losses && tally.counted / u64::from(tally.interval.max(1)) > recorded);
         }
         (self.has_losses, self.has_blind_spans) = (false, false);
@@ -109,6 +140,7 @@ impl Statistics {
         row.self_ns = row.self_ns.saturating_add(exit.self_ns);
         row.max_ns = row.max_ns.max(exit.duration_ns);
         row.unwound += u64::from(exit.end == End::Unwind);
+        row.count_error(exit.end == End::Unwind || call.error().is_some());
         // It grows to fit, and fails only beyond a century.
         let _ = durations.record(exit.duration_ns.min(1 << 61));
     }
@@ -130,6 +162,9 @@ impl Statistics {
                 self.sums.push(Sums { row: Row { name, symbol, object, ..Row::default() }, durations });
                 self.sums.len() - 1
             });
+        let own = &mut self.sums[row].row;
+        own.errors = own.errors.or(function.error_rule.as_ref().map(|_| 0));
+        own.biased |= function.when.is_some();
         self.members.resize_with(self.members.len().max(function.index() + 1), || None);
         self.members[function.index()] = Some(Member { row, recorded: 0, tally: Tally::default() });
     }

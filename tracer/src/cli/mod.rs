@@ -1,11 +1,18 @@
 //! The command line: a file for each verb. Nothing imports it, and it is no part of the library's API.
 
+mod analyze;
+mod callers;
 mod ctl;
+mod diff;
+mod emit;
+mod export;
 pub mod fuzzing;
 mod info;
 mod list;
 mod output;
+mod preview;
 mod print;
+mod progress;
 mod ps;
 mod reading;
 mod record;
@@ -13,6 +20,7 @@ mod report;
 mod rm;
 mod select;
 mod tree;
+mod values;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -51,10 +59,16 @@ enum Verb {
     /// Describe a trace
     Info(info::Arguments),
     /// Show a trace's calls as a tree
-    Print(print::Arguments),
+    Print(Box<print::Arguments>),
     /// Sum up a trace by function
-    Report(report::Arguments),
-    /// Delete a stopped collection's files, and nothing else
+    Report(Box<report::Arguments>),
+    /// Say what is odd in a trace
+    Analyze(Box<analyze::Arguments>),
+    /// Say where a failing run left a working one
+    Diff(Box<diff::Arguments>),
+    /// Write traces for a database, a viewer or a spreadsheet
+    Export(Box<export::Arguments>),
+    /// Delete a stopped collection's files or exported rows, and nothing else
     Rm(rm::Arguments),
 }
 
@@ -98,6 +112,9 @@ pub fn main() -> ExitCode {
         Verb::Info(arguments) => succeeded(info::run(&arguments)),
         Verb::Print(arguments) => succeeded(print::run(&arguments)),
         Verb::Report(arguments) => succeeded(report::run(&arguments)),
+        Verb::Analyze(arguments) => analyze::run(&arguments),
+        Verb::Diff(arguments) => diff::run(&arguments),
+        Verb::Export(arguments) => export::run(&arguments),
         Verb::Rm(arguments) => succeeded(rm::run(&arguments)),
     };
     result.unwrap_or_else(|error| {

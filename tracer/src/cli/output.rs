@@ -79,14 +79,24 @@ pub fn size(bytes: u64) -> String {
 }
 
 /// The labelled lines that describe what a collection was asked to do.
-pub fn settings_fields(settings: &crate::Settings) -> [(&'static str, String); 6] {
+pub fn settings_fields(settings: &crate::Settings) -> [(&'static str, String); 8] {
     let steering = &settings.steering;
     [
         ("scope", settings.scope.clone()),
         ("probes", settings.probes.join("  ")),
+        (
+            "products",
+            settings
+                .products
+                .iter()
+                .map(|product| format!("{} {}", product.name, product.version).trim().to_owned())
+                .collect::<Vec<_>>()
+                .join(", "),
+        ),
         ("filter", steering.filter.join("  ")),
         ("exclude", steering.exclude.join("  ")),
         ("sample", steering.sample.join("  ")),
+        ("meter", steering.meter.join("  ")),
         ("budget", steering.overhead.map_or("off".to_owned(), crate::text::percent)),
     ]
 }

@@ -9,8 +9,10 @@ use serde::Serialize;
 
 use super::Usage;
 use super::output::{stdout, write_json};
+use super::preview::Preview;
 use super::reading::{Traces, View};
 use super::tree::Tree;
+use super::values::JsonFields;
 use crate::model::{Call, End, Event, Exit, Mode, Note};
 use crate::text::warn;
 
@@ -25,6 +27,8 @@ pub struct Arguments {
     follow: bool,
     #[command(flatten)]
     view: View,
+    #[command(flatten)]
+    preview: Preview,
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
@@ -34,6 +38,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let mut out = stdout();
     for mut trace in arguments.traces.open()? {
         let (mut sieve, mut tree, mut warned) = (arguments.view.sieve(), Tree::default(), 0);
+        let mut chain = arguments.preview.chain()?;
         loop {
             // Asked before the last look, so that nothing written in between is missed.
             let goes_on = arguments.follow && trace.is_live();
@@ -41,7 +46,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
                 trace.refresh()?;
             }
             let mut written = Ok(());
-            let summary = trace.read(&mut |event: &Event| {
+            let summary = trace.read(&mut chain.before(&mut |event: &Event| {
                 if sieve.passes(event) {
                     written = if arguments.traces.json {
                         write_event(&mut out, event)
@@ -50,7 +55,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
                     };
                 }
                 if written.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-            })?;
+            }))?;
             written?;
             tree.flush(&mut out)?;
             out.flush()?;
@@ -60,6 +65,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             }
             std::thread::sleep(FOLLOW_INTERVAL);
         }
+        chain.say_savings();
     }
     Ok(())
 }
@@ -113,32 +119,44 @@ fn write_call(
 }
 
 fn write_event(out: &mut impl Write, event: &Event) -> io::Result<()> {
-    #[derive(Default, Serialize)]
-    struct Start {
-        args: serde_json::Map<String, serde_json::Value>,
+    #[derive(Serialize)]
+    struct Start<'a> {
+        #[serde(skip_serializing_if = "Option::is_none")]
+        start_ns: Option<u64>,
+        #[serde(flatten)]
+        values: JsonFields<'a>,
     }
     #[derive(Serialize)]
-    struct Finish {
+    struct Finish<'a> {
         duration_ns: u64,
         probe_ns: u64,
-        ret: (),
         end: End,
+        #[serde(flatten)]
+        values: JsonFields<'a>,
     }
+    let mut start = |kind, call: &Call| {
+        let start_ns = (kind == "open" || call.late.is_some()).then_some(call.start_ns);
+        write_call(
+            out,
+            kind,
+            event.time_ns(),
+            call,
+            Start { start_ns, values: JsonFields { call, is_exit: false } },
+        )
+    };
     match *event {
-        Event::Enter(call) => write_call(out, "enter", call.start_ns, &call, Start::default()),
-        Event::Point(call) => write_call(out, "point", call.start_ns, &call, Start::default()),
-        Event::Open(call, time_ns) => {
-            write_call(out, "open", time_ns, &call, serde_json::json!({ "start_ns": call.start_ns }))
-        }
+        Event::Enter(call) => start("enter", &call),
+        Event::Point(call) => start("point", &call),
+        Event::Open(call, _) => start("open", &call),
         Event::Exit(call, Exit { time_ns, end, probe_ns, duration_ns, .. }) => write_call(
             out,
             if end.is_seen() { "exit" } else { "abandoned" },
             time_ns,
             &call,
-            Finish { duration_ns, probe_ns, ret: (), end },
+            Finish { duration_ns, probe_ns, end, values: JsonFields { call: &call, is_exit: true } },
         ),
         Event::Tally(time_ns, function, tally)
-            if tally.changed && tally.throttled && tally.mode != Mode::Excluded =>
+            if tally.changed && tally.throttled && !matches!(tally.mode, Mode::Excluded | Mode::Disabled) =>
         {
             let line = serde_json::json!({ "kind": "throttle", "name": function.name, "mode": tally.mode, "interval": tally.interval });
             write_other(out, time_ns, line)

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 
 use super::output::{settings_fields, timestamp};
 use super::reading::Sieve;
+use super::values::suffix;
 use crate::model::{Call, End, Event, GapCause, Mode, Note};
 use crate::text::{counted, duration, escape, grouped, quoted, signal_name};
 
@@ -28,7 +29,7 @@ impl Tree {
     pub fn write(&mut self, out: &mut impl Write, event: &Event, sieve: &mut Sieve) -> io::Result<()> {
         let mut indented = |call: &Call, mark: &str| {
             let depth = call.callers().filter(|caller| sieve.shows(caller)).count();
-            format!("{}{mark}{}", "  ".repeat(depth), escape(&call.function.name))
+            format!("{}{mark}{}{}", "  ".repeat(depth), escape(&call.function.name), suffix(call))
         };
         match *event {
             Event::Enter(call) => {
@@ -62,8 +63,8 @@ impl Tree {
                 let held = self
                     .held
                     .take_if(|held| (held.context, held.time_ns) == (call.context.id, call.start_ns));
-                let (time_ns, text) = held
-                    .map_or_else(|| (exit.time_ns, indented(&call, "} ")), |held| (held.time_ns, held.text));
+                let (time_ns, mark) = held.map_or((exit.time_ns, "} "), |held| (held.time_ns, ""));
+                let text = indented(&call, mark);
                 self.line(out, time_ns, &who(&call), &took, &(text + remark))
             }
             Event::Tally(time_ns, function, tally) if tally.changed && tally.throttled => match tally.mode {
@@ -74,7 +75,7 @@ impl Tree {
                     &format!("budget: {} is sampled, 1 in {}", function.name, grouped(tally.interval)),
                 ),
                 Mode::Full => self.aside(out, time_ns, &format!("budget: {} is armed again", function.name)),
-                Mode::Excluded => Ok(()),
+                Mode::Excluded | Mode::Disabled => Ok(()),
             },
             Event::Tally(..) => Ok(()),
             Event::Note(time_ns, note) | Event::Reminder(time_ns, note) => {
@@ -126,6 +127,7 @@ impl Tree {
 /// A fiber or a goroutine is shown by its own number, since it moves between threads.
 fn who(call: &Call) -> String {
     match call.context.fiber {
+        _ if call.context.spans => "span".to_owned(),
         Some(_) => format!("f{}", call.context.id),
         None if call.context.pid == 0 => {
             call.context.name.replace("interrupts/", "irq").escape_default().to_string()
@@ -182,6 +184,8 @@ fn describe(time_ns: u64, note: &Note) -> Option<String> {
         Note::Snapshot { condition, detail } => {
             format!("snapshot on {condition}  {detail}").trim_end().to_owned()
         }
+        Note::Definition { name, .. } => format!("definition: {name}"),
+        Note::Disabled { name, strategy } => format!("metering: {strategy} has disabled {name}"),
         Note::Stop { reason } => format!("stopped: {reason}"),
         Note::Unknown => return None,
     })

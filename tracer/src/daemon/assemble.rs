@@ -9,7 +9,7 @@ use tracer_common::context::ContextKey;
 use tracer_common::record::{Head, Lifecycle, end, kind};
 
 use crate::kernel::{Tables, cpu_time_of};
-use crate::model::{Consumer, Context, End, Event, Function, Note, Stack};
+use crate::model::{Consumer, Context, End, Event, Function, Note, Stack, Values};
 use crate::symbols::processes::Mapping;
 use crate::text::signal_name;
 
@@ -75,13 +75,23 @@ impl Assembler {
         let open_calls = usize::from(head.depth) + usize::from(head.kind == kind::EXIT);
         close_down_to(stack, open_calls, functions, head.time_ns, End::Lost, out);
         let event = match (head.kind, head.end) {
-            (kind::ENTER, _) => Some(stack.enter(functions, head.function, head.time_ns)),
-            (kind::POINT, _) => Some(stack.point(functions, head.function, head.time_ns)),
-            (_, end::RETURN) => stack.exit(functions, head.time_ns, End::Return, head.probe_ns),
-            (_, end::UNWIND) => stack.exit(functions, head.time_ns, End::Unwind, head.probe_ns),
-            (_, end::TAIL_CALL) => stack.exit(functions, head.time_ns, End::TailCall, head.probe_ns),
-            (_, end::DISARMED) => stack.exit(functions, head.time_ns, End::Disarmed, head.probe_ns),
-            _ => stack.exit(functions, head.time_ns, End::Lost, head.probe_ns),
+            (kind::ENTER, _) => {
+                Some(stack.enter(functions, head.function, head.time_ns, None, Values::default()))
+            }
+            (kind::POINT, _) => Some(stack.point(functions, head.function, head.time_ns, Values::default())),
+            (_, end::RETURN) => {
+                stack.exit(functions, head.time_ns, End::Return, head.probe_ns, Values::default())
+            }
+            (_, end::UNWIND) => {
+                stack.exit(functions, head.time_ns, End::Unwind, head.probe_ns, Values::default())
+            }
+            (_, end::TAIL_CALL) => {
+                stack.exit(functions, head.time_ns, End::TailCall, head.probe_ns, Values::default())
+            }
+            (_, end::DISARMED) => {
+                stack.exit(functions, head.time_ns, End::Disarmed, head.probe_ns, Values::default())
+            }
+            _ => stack.exit(functions, head.time_ns, End::Lost, head.probe_ns, Values::default()),
         };
         event.iter().for_each(|event| send(out, event));
     }
@@ -250,10 +260,16 @@ impl Assembler {
                 Some(record.ns_pid).filter(|&ns_pid| ns_pid != record.pid),
                 Some(key.fiber).filter(|&fiber| fiber != 0),
             );
-            context = Context { id, pid: record.pid, ns_pid, fiber, name: name_of(&record.thread_name) };
+            context = Context {
+                id,
+                pid: record.pid,
+                ns_pid,
+                fiber,
+                name: name_of(&record.thread_name),
+                spans: false,
+            };
         }
-        self.contexts
-            .insert(id, Tracked { stack: Stack { context, ..Stack::default() }, key, is_suspect: false });
+        self.contexts.insert(id, Tracked { stack: Stack::new(context), key, is_suspect: false });
     }
 
     fn end_context(&mut self, serial: u32, time_ns: u64, end: End, out: &mut impl Consumer) {
@@ -295,7 +311,7 @@ fn close_down_to(
     out: &mut impl Consumer,
 ) {
     while stack.calls.len() > open_calls
-        && let Some(event) = stack.exit(functions, time_ns, end, 0)
+        && let Some(event) = stack.abandon(functions, time_ns, end)
     {
         send(out, &event);
     }

@@ -19,6 +19,9 @@ use crate::spec::SampleRule;
 use crate::symbols::locate::Search;
 use crate::text::{counted, some_of};
 
+/// Of the functions that the settings list as named in full.
+const MAX_NAMED: usize = 100;
+
 /// What the user's rules say of one function.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Wish {
@@ -58,6 +61,7 @@ impl Rules {
             exclude: texts(&self.filters.subtract),
             sample: texts(&self.samples),
             overhead: self.overhead,
+            meter: Vec::new(),
         }
     }
 
@@ -90,6 +94,14 @@ impl Collection {
             attach: format!("{:?}", self.arming.kernel.attach).to_lowercase(),
             steering: self.config.rules.to_steering(),
             initial: self.initial.clone(),
+            named: self
+                .plan
+                .probed()
+                .filter(|planned| planned.is_exact)
+                .take(MAX_NAMED)
+                .map(|planned| planned.function.name.clone())
+                .collect(),
+            products: Vec::new(),
         }
     }
 

@@ -3,14 +3,15 @@
 use std::collections::HashMap;
 use std::ops::ControlFlow;
 
-use super::payload::{Column, ENDS, MODES, Tables, op, tally};
+use super::payload::{Column, ENDS, MODES, Tables, op, prefix, tally};
 use super::{Damage, Header};
-use crate::model::{Collection, Consumer, End, Event, Function, Stack, Tally};
+use crate::model::{Collection, Consumer, End, Event, Function, Late, Stack, Tally, Values};
 
 /// Beyond what the recorder writes; they bound the memory that forged blocks can take.
 const MAX_DEPTH: usize = 256;
 const MAX_CONTEXTS: usize = 1 << 16;
 const MAX_NAMES_SIZE: usize = 1 << 30;
+const MAX_VALUES_SIZE: usize = 1 << 20;
 
 /// Why decoding ended early.
 enum Halt {
@@ -75,7 +76,7 @@ impl Decoder {
     /// After missing blocks, any open call may have ended. Those that have not are reopened when next seen.
     pub fn lose_track(&mut self, consumer: &mut impl Consumer) -> ControlFlow<()> {
         for mut stack in self.stacks.drain(..) {
-            while let Some(event) = stack.exit(&self.functions, self.now_ns, End::Lost, 0) {
+            while let Some(event) = stack.abandon(&self.functions, self.now_ns, End::Lost) {
                 consumer.event(&event)?;
             }
         }
@@ -87,6 +88,7 @@ impl Decoder {
         let tables: Tables = serde_json::from_slice(payload.section()?.0).map_err(|_| Damage::Malformed)?;
         let (mut operations, mut times, mut numbers) =
             (payload.section()?, payload.section()?, payload.section()?);
+        let mut runs = if payload.0.is_empty() { Column::default() } else { payload.section()? };
         if self.collection.as_ref() != Some(&tables.collection) {
             self.indexes.clear();
             self.stacks.clear();
@@ -102,13 +104,14 @@ impl Decoder {
         let context_slots: Vec<usize> = (tables.contexts.iter())
             .map(|context| {
                 *slots.entry(context.id).or_insert_with(|| {
-                    self.stacks.push(Stack { context: context.clone(), ..Stack::default() });
+                    self.stacks.push(Stack::new(context.clone()));
                     self.stacks.len() - 1
                 })
             })
             .collect();
         let (mut notes, functions) = (tables.notes.iter(), &self.functions[..]);
         let (mut slot, mut context_place) = (usize::MAX, 0);
+        let (mut values, mut late) = (Values::default(), None);
         self.now_ns = header.base_ns;
         while !operations.0.is_empty() {
             let word = operations.number()?;
@@ -118,16 +121,30 @@ impl Decoder {
                 self.stacks[slot].tid = numbers.number()? as u32;
                 continue;
             }
-            let now_ns = self.now_ns.saturating_add(times.number()?);
+            if operation == op::PREFIX {
+                match operand {
+                    prefix::VALUES => values = Values(runs.section()?.0),
+                    prefix::LATE => {
+                        late = Some(Late { age_ns: numbers.number()?, inner_ns: numbers.number()? })
+                    }
+                    _ => return Err(Damage::Malformed.into()),
+                }
+                if values.0.len() > MAX_VALUES_SIZE {
+                    return Err(Damage::Malformed.into());
+                }
+                continue;
+            }
+            let (values, now_ns) = (std::mem::take(&mut values), self.now_ns.saturating_add(times.number()?));
             self.now_ns = now_ns;
             let event = match (operation, self.stacks.get_mut(slot)) {
                 (op::ENTER, Some(stack)) if stack.calls.len() < MAX_DEPTH => {
-                    stack.enter(functions, pick(&indexes, operand)?, now_ns)
+                    let late = late.take().map(|late: Late| Late { age_ns: late.age_ns.min(now_ns), ..late });
+                    stack.enter(functions, pick(&indexes, operand)?, now_ns, late, values)
                 }
                 (op::EXIT, Some(stack)) => stack
-                    .exit(functions, now_ns, pick(&ENDS, operand)?, numbers.number()?)
+                    .exit(functions, now_ns, pick(&ENDS, operand)?, numbers.number()?, values)
                     .ok_or(Damage::Malformed)?,
-                (op::POINT, Some(stack)) => stack.point(functions, pick(&indexes, operand)?, now_ns),
+                (op::POINT, Some(stack)) => stack.point(functions, pick(&indexes, operand)?, now_ns, values),
                 (op::STACK, Some(stack)) if operand <= MAX_DEPTH as u64 => {
                     stack.context.clone_from(&tables.contexts[context_place]);
                     let stated = (0..operand)
@@ -135,7 +152,7 @@ impl Decoder {
                             Ok((pick(&indexes, numbers.number()?)?, now_ns.saturating_sub(numbers.number()?)))
                         })
                         .collect::<Result<Vec<_>, Damage>>()?;
-                    reconcile(stack, &stated, functions, now_ns, consumer)?;
+                    reconcile(stack, &stated, Column(values.0), functions, now_ns, consumer)?;
                     continue;
                 }
                 (op::TALLY, _) => Event::Tally(
@@ -155,9 +172,7 @@ impl Decoder {
     fn learn(&mut self, number: u32, function: Function) -> u32 {
         *self.indexes.entry(number).or_insert_with(|| {
             let index = self.functions.len() as u32;
-            let texts =
-                [&function.name, &function.symbol, &function.object].into_iter().chain(&function.file);
-            self.names_size += size_of::<Function>() + texts.map(String::len).sum::<usize>();
+            self.names_size += size_of::<Function>() + function.text_size();
             self.functions.push(Function { index, ..function });
             index
         })
@@ -168,6 +183,7 @@ impl Decoder {
 fn reconcile(
     stack: &mut Stack,
     stated: &[(u32, u64)],
+    mut runs: Column,
     functions: &[Function],
     now_ns: u64,
     consumer: &mut impl Consumer,
@@ -179,12 +195,13 @@ fn reconcile(
         .take_while(|(call, stated)| (call.function, call.start_ns) == **stated)
         .count();
     while stack.calls.len() > agreed
-        && let Some(event) = stack.exit(functions, now_ns, End::Lost, 0)
+        && let Some(event) = stack.abandon(functions, now_ns, End::Lost)
     {
         deliver(consumer, &event)?;
     }
-    stated[agreed..].iter().try_for_each(|&(function, start_ns)| {
-        deliver(consumer, &stack.reopen(functions, function, start_ns, now_ns))
+    let with_values = stated.iter().map(|call| (call, Values(runs.section().unwrap_or_default().0)));
+    with_values.skip(agreed).try_for_each(|(&(function, start_ns), values)| {
+        deliver(consumer, &stack.reopen(functions, function, start_ns, now_ns, values))
     })
 }
 
@@ -197,5 +214,7 @@ fn read_tally(numbers: &mut Column) -> Result<Tally, Damage> {
         interval: numbers.number()? as u32,
         throttled: flags & tally::THROTTLED != 0,
         changed: flags & tally::CHANGED != 0,
+        metered: flags & tally::METERED != 0,
+        hotspot: flags & tally::HOTSPOT != 0,
     })
 }

@@ -5,14 +5,17 @@ use std::io;
 use rustc_hash::FxHashMap;
 
 use super::block::MAX_PAYLOAD;
-use super::payload::{ENDS, MODES, Tables, op, put_varint, tally};
+use super::payload::{ENDS, MODES, Tables, op, prefix, tally};
 use super::{HEADER_SIZE, Header};
-use crate::model::{Call, Collection, Context, Event, Function, Note, OpenCall, Stack, Tally};
+use crate::model::varint::{put as put_varint, put_run};
+use crate::model::{Call, Collection, Context, Event, Function, Note, Stack, Tally, Values};
 
 /// Higher levels save about a tenth, for several times the CPU.
 const COMPRESSION_LEVEL: i32 = 1;
 /// Names and notes shrink by about this much more than numbers do.
 const TEXT_SHRINKAGE: usize = 4;
+/// How much of their values a block says again of one context's open calls.
+const MAX_RESTATED_VALUES: usize = 4096;
 
 /// A finished block, not yet given its place in a trace.
 #[derive(Clone)]
@@ -50,6 +53,7 @@ struct Draft {
     operations: Vec<u8>,
     times: Vec<u8>,
     numbers: Vec<u8>,
+    values: Vec<u8>,
     context_places: FxHashMap<u32, u64>,
     /// The context and thread of the last call.
     current: Option<(u32, u32)>,
@@ -77,7 +81,8 @@ impl Encoder {
     #[inline]
     pub fn size(&self) -> usize {
         let draft = &self.draft;
-        draft.operations.len() + draft.times.len() + draft.numbers.len() + draft.text_size / TEXT_SHRINKAGE
+        let columns = draft.operations.len() + draft.times.len() + draft.numbers.len() + draft.values.len();
+        columns + draft.text_size / TEXT_SHRINKAGE
     }
 
     /// As [`Block::events`], for what is in no block yet.
@@ -98,11 +103,12 @@ impl Encoder {
     #[inline]
     pub fn add(&mut self, event: &Event) {
         match *event {
-            Event::Enter(call) => self.add_start(op::ENTER, &call),
-            Event::Point(call) => self.add_start(op::POINT, &call),
+            Event::Enter(call) => self.add_start(op::ENTER, &call, event.time_ns()),
+            Event::Point(call) => self.add_start(op::POINT, &call, event.time_ns()),
             Event::Exit(call, exit) => {
-                let closing = Some((call.function.index, call.start_ns));
-                self.switch(call.context, call.tid, exit.time_ns, call.functions, call.outer, closing);
+                let open = outer_calls(&call).chain([(call.function, call.start_ns, call.values)]);
+                self.switch(call.context, call.tid, exit.time_ns, open);
+                self.put_values(call.results);
                 self.put_timed(op::EXIT, code_of(&ENDS, exit.end), exit.time_ns);
                 put_varint(&mut self.draft.numbers, exit.probe_ns);
                 self.draft.events += u64::from(exit.end.is_seen());
@@ -117,7 +123,10 @@ impl Encoder {
 
     /// States a context's open calls, as of `time_ns`.
     pub fn add_stack(&mut self, stack: &Stack, functions: &[Function], time_ns: u64) {
-        self.switch(&stack.context, stack.tid, time_ns, functions, &stack.calls, None);
+        let open = stack
+            .open_calls()
+            .map(|(call, values)| (&functions[call.function as usize], call.start_ns, values));
+        self.switch(&stack.context, stack.tid, time_ns, open);
     }
 
     /// `None` if nothing has been added.
@@ -129,10 +138,9 @@ impl Encoder {
         }
         draft.tables.collection = self.collection.clone();
         let mut raw = Vec::new();
-        for section in [&serde_json::to_vec(&draft.tables)?, &draft.operations, &draft.times, &draft.numbers]
-        {
-            put_varint(&mut raw, section.len() as u64);
-            raw.extend(section);
+        let tables = serde_json::to_vec(&draft.tables)?;
+        for section in [&tables, &draft.operations, &draft.times, &draft.numbers, &draft.values] {
+            put_run(&mut raw, section);
         }
         debug_assert!(raw.len() <= MAX_PAYLOAD);
         let mut packed = self.compressor.compress(&raw)?;
@@ -144,11 +152,25 @@ impl Encoder {
     }
 
     #[inline]
-    fn add_start(&mut self, operation: u64, call: &Call) {
-        self.switch(call.context, call.tid, call.start_ns, call.functions, call.outer, None);
+    fn add_start(&mut self, operation: u64, call: &Call, time_ns: u64) {
+        self.switch(call.context, call.tid, time_ns, outer_calls(call));
+        self.put_values(call.values);
+        if let Some(late) = call.late {
+            put_varint(&mut self.draft.operations, prefix::LATE << op::BITS | op::PREFIX);
+            put_varint(&mut self.draft.numbers, late.age_ns);
+            put_varint(&mut self.draft.numbers, late.inner_ns);
+        }
         let place = self.place_of(call.function);
-        self.put_timed(operation, place, call.start_ns);
+        self.put_timed(operation, place, time_ns);
         self.draft.events += 1;
+    }
+
+    #[inline]
+    fn put_values(&mut self, values: Values) {
+        if !values.is_empty() {
+            put_varint(&mut self.draft.operations, prefix::VALUES << op::BITS | op::PREFIX);
+            put_run(&mut self.draft.values, values.0);
+        }
     }
 
     fn add_tally(&mut self, time_ns: u64, function: &Function, totals: Tally) {
@@ -157,7 +179,9 @@ impl Encoder {
         let flags = code_of(&MODES, totals.mode)
             | (u64::from(totals.estimated.is_some()) * tally::ESTIMATED)
             | (u64::from(totals.throttled) * tally::THROTTLED)
-            | (u64::from(totals.changed) * tally::CHANGED);
+            | (u64::from(totals.changed) * tally::CHANGED)
+            | (u64::from(totals.metered) * tally::METERED)
+            | (u64::from(totals.hotspot) * tally::HOTSPOT);
         for number in [flags, totals.counted, totals.estimated.unwrap_or(0), totals.interval.into()] {
             put_varint(&mut self.draft.numbers, number);
         }
@@ -176,16 +200,14 @@ impl Encoder {
         draft.tables.notes.push(note.clone());
     }
 
-    /// Makes a context current. At its first use in a block, states its open calls: `outer`, then `innermost`.
+    /// Makes a context current. At its first use in a block, states its open calls.
     #[inline]
-    fn switch(
+    fn switch<'a>(
         &mut self,
         context: &Context,
         tid: u32,
         time_ns: u64,
-        functions: &[Function],
-        outer: &[OpenCall],
-        innermost: Option<(u32, u64)>,
+        open: impl Iterator<Item = Open<'a>>,
     ) {
         let draft = &mut self.draft;
         if draft.current.replace((context.id, tid)) == Some((context.id, tid)) {
@@ -195,14 +217,25 @@ impl Encoder {
         let place = *draft.context_places.entry(context.id).or_insert(next_place);
         put_varint(&mut draft.operations, place << op::BITS | op::SWITCH);
         put_varint(&mut draft.numbers, tid.into());
-        if place != next_place {
-            return;
+        if place == next_place {
+            draft.tables.contexts.push(context.clone());
+            draft.text_size += 40 + context.name.len();
+            self.state_open_calls(time_ns, &open.collect::<Vec<_>>());
         }
-        draft.tables.contexts.push(context.clone());
-        draft.text_size += 40 + context.name.len();
-        self.put_timed(op::STACK, outer.len() as u64 + u64::from(innermost.is_some()), time_ns);
-        for (function, start_ns) in outer.iter().map(|call| (call.function, call.start_ns)).chain(innermost) {
-            let place = self.place_of(&functions[function as usize]);
+    }
+
+    fn state_open_calls(&mut self, time_ns: u64, open: &[Open]) {
+        if open.iter().any(|(.., values)| !values.is_empty()) {
+            let mut runs = Vec::new();
+            for (.., values) in open {
+                let has_room = runs.len() + values.0.len() <= MAX_RESTATED_VALUES;
+                put_run(&mut runs, if has_room { values.0 } else { &[] });
+            }
+            self.put_values(Values(&runs));
+        }
+        self.put_timed(op::STACK, open.len() as u64, time_ns);
+        for &(function, start_ns, _) in open {
+            let place = self.place_of(function);
             put_varint(&mut self.draft.numbers, place);
             put_varint(&mut self.draft.numbers, self.last_ns.saturating_sub(start_ns));
         }
@@ -216,7 +249,7 @@ impl Encoder {
         let place = &mut self.function_places[function.index()];
         if *place == 0 {
             self.draft.tables.functions.push((function.index, function.clone()));
-            self.draft.text_size += 40 + function.name.len() + function.symbol.len();
+            self.draft.text_size += function.text_size();
             *place = self.draft.tables.functions.len() as u32;
         }
         u64::from(*place - 1)
@@ -232,6 +265,15 @@ impl Encoder {
         put_varint(&mut self.draft.times, time_ns - self.last_ns);
         self.last_ns = time_ns;
     }
+}
+
+/// An open call's function, start and values.
+type Open<'a> = (&'a Function, u64, Values<'a>);
+
+#[inline]
+fn outer_calls<'a>(call: &Call<'a>) -> impl Iterator<Item = Open<'a>> + use<'a> {
+    let outer = call.callers().zip(call.outer).zip(call.callers_values());
+    outer.map(|((function, open), values)| (function, open.start_ns, values))
 }
 
 #[inline]

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Damage;
-use crate::model::{Collection, Context, End, Function, Mode, Note};
+use crate::model::{Collection, Context, End, Function, Mode, Note, varint};
 
 /// The low bits of an operation; the rest is its operand.
 pub mod op {
@@ -15,6 +15,13 @@ pub mod op {
     pub const STACK: u64 = 4;
     pub const TALLY: u64 = 5;
     pub const NOTE: u64 = 6;
+    pub const PREFIX: u64 = 7;
+}
+
+/// The operands of a prefix, which says more of the next operation.
+pub mod prefix {
+    pub const VALUES: u64 = 0;
+    pub const LATE: u64 = 1;
 }
 
 /// The flags of a tally, above its mode.
@@ -23,11 +30,13 @@ pub mod tally {
     pub const ESTIMATED: u64 = 8;
     pub const THROTTLED: u64 = 16;
     pub const CHANGED: u64 = 32;
+    pub const METERED: u64 = 64;
+    pub const HOTSPOT: u64 = 128;
 }
 
 /// In the order of their codes.
 pub const ENDS: [End; 5] = [End::Return, End::Unwind, End::TailCall, End::Disarmed, End::Lost];
-pub const MODES: [Mode; 4] = [Mode::Full, Mode::Thinned, Mode::Disarmed, Mode::Excluded];
+pub const MODES: [Mode; 5] = [Mode::Full, Mode::Thinned, Mode::Disarmed, Mode::Excluded, Mode::Disabled];
 
 /// Everything that a block's operations refer to, so that the block stands alone.
 #[derive(Default, Serialize, Deserialize)]
@@ -39,36 +48,19 @@ pub struct Tables {
     pub notes: Vec<Note>,
 }
 
-#[cfg(feature = "record")]
-#[inline]
-pub fn put_varint(bytes: &mut Vec<u8>, mut value: u64) {
-    while value >= 0x80 {
-        bytes.push(value as u8 | 0x80);
-        value >>= 7;
-    }
-    bytes.push(value as u8);
-}
-
 /// A run of LEB128 numbers.
+#[derive(Default)]
 pub struct Column<'a>(pub &'a [u8]);
 
 impl<'a> Column<'a> {
     #[inline]
     pub fn number(&mut self) -> Result<u64, Damage> {
-        let mut value = 0;
-        for (index, &byte) in self.0.iter().take(10).enumerate() {
-            value |= u64::from(byte & 0x7f) << (7 * index);
-            if byte < 0x80 {
-                self.0 = &self.0[index + 1..];
-                return Ok(value);
-            }
-        }
-        Err(Damage::Malformed)
+        varint::take(&mut self.0).ok_or(Damage::Malformed)
     }
 
     /// A length, and that many bytes.
+    #[inline]
     pub fn section(&mut self) -> Result<Column<'a>, Damage> {
-        let length = self.number()? as usize;
-        self.0.split_off(..length).map(Column).ok_or(Damage::Malformed)
+        varint::take_run(&mut self.0).map(Column).ok_or(Damage::Malformed)
     }
 }

@@ -5,7 +5,9 @@ use std::ops::ControlFlow;
 use proptest::prelude::*;
 
 use super::{Block, Damage, Decoder, Encoder, HEADER_SIZE, Header};
-use crate::model::{Collection, Context, End, Event, Function, Note, Stack, Tally};
+use crate::model::{
+    Collection, Context, End, Event, Field, Function, Late, Note, Role, Stack, Tally, Value, Values,
+};
 
 /// A context, what it does, the function, and the time since the last step.
 pub type Step = (u32, u8, u32, u64);
@@ -18,7 +20,11 @@ pub fn steps(most: usize) -> impl Strategy<Value = Vec<Step>> {
 pub fn describe(event: &Event) -> Option<String> {
     let call = |call: &crate::Call| {
         let callers: Vec<_> = call.callers().map(|caller| caller.name.as_str()).collect();
-        format!("{} {:?} {} {} {callers:?}", call.function.name, call.context, call.tid, call.start_ns)
+        let values = (call.values, call.results, call.late);
+        format!(
+            "{} {:?} {} {} {callers:?} {values:?}",
+            call.function.name, call.context, call.tid, call.start_ns
+        )
     };
     match event {
         Event::Enter(entered) => Some(format!("enter {}", call(entered))),
@@ -37,30 +43,38 @@ pub fn encode(steps: &[Step], events_a_block: usize) -> Vec<(Block, Vec<String>)
     let functions: Vec<_> = (0..5)
         .map(|index| Function { index, name: format!("a.b.f{index}"), ..Function::default() })
         .collect();
-    let mut stacks: Vec<_> = (0..3)
-        .map(|id| Stack { context: Context { id, pid: 7, ..Context::default() }, ..Stack::default() })
-        .collect();
+    let mut stacks: Vec<_> =
+        (0..3).map(|id| Stack::new(Context { id, pid: 7, ..Context::default() })).collect();
     let (mut encoder, mut time_ns) = (Encoder::new(Collection::default()).unwrap(), 1 << 60);
     let mut block = |steps: &[Step]| {
         let mut step = |&(context, action, function, delay): &Step| {
             time_ns += delay;
             let (stack, note) = (&mut stacks[context as usize], Note::Mark { text: format!("\"{delay}") });
             stack.tid = context + u32::from(delay % 5 == 0);
+            let mut bytes = Vec::new();
+            if delay % 3 == 0 {
+                Field { role: Role::Argument, name: "x", value: Value::Unsigned(delay) }.put(&mut bytes);
+            }
+            let (values, late) =
+                (Values(&bytes), (delay % 7 == 0).then_some(Late { age_ns: delay, inner_ns: 3 }));
             let event = match action {
                 0..4 if !stack.calls.is_empty() => stack.exit(
                     &functions,
                     time_ns,
                     [End::Return, End::Unwind, End::TailCall][action as usize % 3],
                     delay / 2,
+                    values,
                 )?,
-                0..9 if stack.calls.len() < 30 => stack.enter(&functions, function, time_ns),
-                0..=9 => stack.point(&functions, function, time_ns),
+                0..9 if stack.calls.len() < 30 => stack.enter(&functions, function, time_ns, late, values),
+                0..=9 => stack.point(&functions, function, time_ns, values),
                 10 => Event::Note(time_ns, &note),
                 _ => {
                     let tally = Tally {
                         counted: delay,
                         estimated: delay.checked_sub(100),
                         throttled: delay % 2 == 0,
+                        metered: delay % 3 == 0,
+                        hotspot: delay % 5 == 0,
                         ..Tally::default()
                     };
                     Event::Tally(time_ns, &functions[function as usize], tally)
@@ -117,10 +131,12 @@ fn a_block_that_claims_a_huge_size_is_refused_by_its_header() {
 fn durations_are_net_of_probes_and_self_times_add_up() {
     let (functions, mut stack) = ([Function::default()], Stack::default());
     let mut times = Vec::new();
-    stack.enter(&functions, 0, 1000);
-    stack.enter(&functions, 0, 1100);
+    stack.enter(&functions, 0, 1000, None, Values::default());
+    stack.enter(&functions, 0, 1100, None, Values::default());
     for (time_ns, probe_ns) in [(1400, 50), (2000, 200)] {
-        let Some(Event::Exit(_, exit)) = stack.exit(&functions, time_ns, End::Return, probe_ns) else {
+        let Some(Event::Exit(_, exit)) =
+            stack.exit(&functions, time_ns, End::Return, probe_ns, Values::default())
+        else {
             panic!("no exit")
         };
         times.push((exit.duration_ns, exit.self_ns));

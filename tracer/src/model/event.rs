@@ -4,7 +4,8 @@ use std::ops::ControlFlow;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Note, OpenCall};
+use super::stack::values_at;
+use super::{Field, Function, Late, Note, OpenCall, Role, Value, Values};
 
 /// Receives events in time order. Closures that take an `&Event` are consumers.
 pub trait Consumer {
@@ -23,6 +24,8 @@ impl<F: FnMut(&Event) -> ControlFlow<()>> Consumer for F {
 #[non_exhaustive]
 pub enum Event<'a> {
     /// A call began. An [`Event::Exit`] follows, unless it was still open when the trace ended.
+    ///
+    /// A call that `--when` judged by its end comes late: just before its exit, and after the calls that it made.
     Enter(Call<'a>),
     /// A call ended.
     Exit(Call<'a>, Exit),
@@ -39,10 +42,10 @@ pub enum Event<'a> {
 }
 
 impl Event<'_> {
-    /// When it happened.
+    /// When it happened; for a late entry, when it was recorded. This never runs back within a run.
     pub fn time_ns(&self) -> u64 {
         match self {
-            Self::Enter(call) | Self::Point(call) => call.start_ns,
+            Self::Enter(call) | Self::Point(call) => call.start_ns + call.late.map_or(0, |late| late.age_ns),
             Self::Open(_, time_ns) => *time_ns,
             Self::Exit(_, exit) => exit.time_ns,
             Self::Tally(time_ns, ..) | Self::Note(time_ns, _) | Self::Reminder(time_ns, _) => *time_ns,
@@ -66,34 +69,7 @@ pub struct Collection {
     pub clock_offset_ns: u64,
 }
 
-/// A probed function. Its strings come from the traced binary, so escape them before you show them.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Function {
-    #[serde(skip)]
-    pub(crate) index: u32,
-    /// `component.package.function`.
-    pub name: String,
-    /// Demangled, without parameters.
-    pub symbol: String,
-    /// The path of the file that holds it, or `kernel`.
-    pub object: String,
-    /// Its source file, if debug info gave it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub file: Option<String>,
-    /// Its line in that file.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub line: Option<u32>,
-}
-
-impl Function {
-    /// A small number, unique to the function within one reading of a trace: an index for your own tables.
-    pub fn index(&self) -> usize {
-        self.index as usize
-    }
-}
-
-/// What calls nest in: a thread, a goroutine, a fiber, or one CPU's interrupts.
+/// What calls nest in: a thread, a goroutine, a fiber, one CPU's interrupts, or a lane of spans.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Context {
@@ -109,6 +85,9 @@ pub struct Context {
     pub fiber: Option<u64>,
     /// The thread's name.
     pub name: String,
+    /// It holds spans, one at a time: events that begin at one probe and end at another, perhaps on another thread.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub spans: bool,
 }
 
 /// One call of a function.
@@ -123,7 +102,13 @@ pub struct Call<'a> {
     pub tid: u32,
     /// When it began.
     pub start_ns: u64,
+    /// What was captured at its entry.
+    pub values: Values<'a>,
+    /// What was captured at its exit; empty at any other event.
+    pub results: Values<'a>,
+    pub(crate) late: Option<Late>,
     pub(crate) outer: &'a [OpenCall],
+    pub(crate) outer_values: &'a [u8],
     pub(crate) functions: &'a [Function],
 }
 
@@ -137,6 +122,39 @@ impl<'a> Call<'a> {
     pub fn callers(&self) -> impl DoubleEndedIterator<Item = &'a Function> + use<'a> {
         let functions = self.functions;
         self.outer.iter().map(move |call| &functions[call.function as usize])
+    }
+
+    /// What was captured at those calls' entries, in the same order.
+    pub fn callers_values(&self) -> impl DoubleEndedIterator<Item = Values<'a>> + use<'a> {
+        let (outer, values) = (self.outer, self.outer_values);
+        (0..outer.len()).map(move |depth| values_at(outer, values, depth))
+    }
+
+    /// Its arguments, as far as they are known at this event. One that was read again at the exit comes once.
+    pub fn args(&self) -> impl Iterator<Item = Field<'a>> + use<'a> {
+        let (early, late) = (self.values.of(Role::Argument), self.results.of(Role::Argument));
+        let (known, again) = (early.clone(), late.clone());
+        let newest =
+            move |field: Field<'a>| again.clone().find(|late| late.name == field.name).unwrap_or(field);
+        early.map(newest).chain(late.filter(move |field| known.clone().all(|early| early.name != field.name)))
+    }
+
+    /// The argument, result, resource or correlation item of this name.
+    pub fn get(&self, name: &str) -> Option<Value<'a>> {
+        let mut fields = self.results.iter().chain(self.values.iter());
+        fields.find(|field| field.name == name && field.role != Role::Frame).map(|field| field.value)
+    }
+
+    /// At its exit: its return value, if that was captured.
+    pub fn ret(&self) -> Option<Value<'a>> {
+        self.results.of(Role::Return).next().map(|field| field.value)
+    }
+
+    /// At its exit, or for a point: the code, if its function's rule says that it failed. See also [`End::Unwind`].
+    #[inline]
+    pub fn error(&self) -> Option<Value<'a>> {
+        self.function.error_rule.as_ref()?;
+        self.results.of(Role::Error).chain(self.values.of(Role::Error)).next().map(|field| field.value)
     }
 }
 
@@ -194,6 +212,8 @@ pub enum Mode {
     Disarmed,
     /// It is filtered out, or its probe was removed.
     Excluded,
+    /// A metering strategy has given up on it, so it is disarmed and its calls are not counted.
+    Disabled,
 }
 
 /// A function's totals since its run began.
@@ -202,7 +222,7 @@ pub enum Mode {
 pub struct Tally {
     /// Calls that were counted, whether recorded or not.
     pub counted: u64,
-    /// Calls estimated for the spans in which it was disarmed; `None` if there were no such spans.
+    /// Calls estimated for the times when it was disarmed or disabled; `None` if there were none.
     pub estimated: Option<u64>,
     /// How it is recorded from now on.
     pub mode: Mode,
@@ -212,4 +232,8 @@ pub struct Tally {
     pub throttled: bool,
     /// The mode or the interval changed at this moment.
     pub changed: bool,
+    /// A metering chain has chosen among its calls at some time.
+    pub metered: bool,
+    /// Metering has labelled it a hotspot.
+    pub hotspot: bool,
 }

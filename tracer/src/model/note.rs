@@ -1,5 +1,7 @@
 //! The rare events. They are stored as JSON, under the same names that `print --json` shows.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 /// Something other than a call. Match its variants with `..`: they may gain fields.
@@ -37,6 +39,12 @@ pub enum Note {
     /// A snapshot was taken.
     #[non_exhaustive]
     Snapshot { condition: String, detail: String },
+    /// The text of a definition file that the collection uses.
+    #[non_exhaustive]
+    Definition { name: String, text: String },
+    /// A metering strategy gave up on the function of this name.
+    #[non_exhaustive]
+    Disabled { name: String, strategy: String },
     /// The collection stopped cleanly.
     #[non_exhaustive]
     Stop { reason: String },
@@ -82,6 +90,55 @@ pub struct Settings {
     pub steering: Steering,
     /// What the command line asked for.
     pub initial: Steering,
+    /// The functions that were named in full, not by a wildcard; the first hundred.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub named: Vec<String>,
+    /// What the definition files define.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub products: Vec<Product>,
+}
+
+/// What one definition file is about.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Product {
+    /// Its name.
+    pub name: String,
+    /// Its version; perhaps empty.
+    pub version: String,
+    /// The metrics that its events feed.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub metrics: Vec<Metric>,
+}
+
+/// A figure that a definition derives from an event.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Metric {
+    /// Its name.
+    pub name: String,
+    /// How its values combine.
+    pub kind: MetricKind,
+    /// The names of the functions that feed it.
+    pub functions: Vec<String>,
+    /// The item that gives the value. Without one, a counter counts calls and a timer takes their durations.
+    pub item: Option<String>,
+    /// Names and values. A value that begins with `$` stands for the item of that name.
+    pub tags: BTreeMap<String, String>,
+}
+
+/// How a metric's values combine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum MetricKind {
+    /// They add up.
+    Counter,
+    /// The last one holds.
+    Gauge,
+    /// They are times in nanoseconds, and make a distribution.
+    Timer,
 }
 
 /// The settings that can change live, as typed.
@@ -97,6 +154,9 @@ pub struct Steering {
     pub sample: Vec<String>,
     /// The overhead budget, as a share of 1.
     pub overhead: Option<f64>,
+    /// The metering chain.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub meter: Vec<String>,
 }
 
 impl Note {

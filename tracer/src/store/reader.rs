@@ -81,6 +81,8 @@ pub struct Trace {
     last_sequence: Option<u64>,
     decoder: Decoder,
     summary: Summary,
+    /// Told, after each block, how many of how many have been read.
+    pub(crate) on_progress: Option<Box<dyn FnMut(u64, u64) + Send + Sync>>,
 }
 
 impl Trace {
@@ -88,8 +90,15 @@ impl Trace {
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref().to_owned();
         let (decoder, summary) = Default::default();
-        let mut trace =
-            Self { path, parts: Vec::new(), unread: Vec::new(), last_sequence: None, decoder, summary };
+        let mut trace = Self {
+            path,
+            parts: Vec::new(),
+            unread: Vec::new(),
+            last_sequence: None,
+            decoder,
+            summary,
+            on_progress: None,
+        };
         trace.refresh()?;
         let is_named_as_one = |part: &Part| number_of(&part.path).is_some();
         if trace.unread.is_empty() && !trace.parts.iter().any(is_named_as_one) {
@@ -144,9 +153,13 @@ impl Trace {
 
     /// Hands the events to `consumer`, in time order, until they end or it breaks off.
     pub fn read(&mut self, consumer: &mut impl Consumer) -> Result<&Summary, Error> {
+        let total = self.unread.len() as u64;
         while let Some((part, block)) = self.unread.pop() {
             if self.read_block(part, block, consumer)?.is_break() {
                 self.unread.clear();
+            }
+            if let Some(tell) = &mut self.on_progress {
+                tell(total - self.unread.len() as u64, total);
             }
         }
         if let Some(collection) = self.decoder.collection() {

@@ -1,0 +1,1 @@
+//! `analyze`, `diff` and the views, on traces that the tests record. It runs as root, on the build machine.

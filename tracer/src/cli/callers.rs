@@ -1,0 +1,47 @@
+//! `tracer report --callers`
+
+use std::ops::ControlFlow;
+
+use anyhow::Result;
+
+use super::output::{print_json, print_table};
+use super::reading::{Traces, View, read};
+use crate::analyze::{CallerRow, Callers};
+use crate::model::Event;
+use crate::spec::Pattern;
+use crate::text::{duration, grouped, say};
+
+pub fn run(traces: &Traces, view: &View, pattern: &Pattern) -> Result<()> {
+    let mut callers = Callers::default();
+    for mut trace in traces.open()? {
+        let mut sieve = view.sieve();
+        read(&mut trace, &mut |event: &Event| {
+            if sieve.passes(event)
+                && let Event::Enter(call) | Event::Point(call) | Event::Exit(call, _) = event
+                && pattern.matches(&call.function.name)
+            {
+                callers.add(event);
+            }
+            ControlFlow::Continue(())
+        })?;
+    }
+    let rows = callers.rows();
+    if traces.json {
+        return Ok(print_json(&serde_json::json!({ "callers": rows }))?);
+    }
+    if rows.is_empty() {
+        say(format!("no recorded call matches `{pattern}`; `tracer report` shows the names"));
+        return Ok(());
+    }
+    let cells = |row: &CallerRow| {
+        let place = row.location.as_ref().map(|place| format!(" ({place})")).unwrap_or_default();
+        let outer: String = row.stack.iter().map(|symbol| format!(" < {symbol}")).collect();
+        let from = format!("{}{place}{outer}", row.caller);
+        vec![grouped(row.calls), grouped(row.errors), duration(row.total_ns), row.name.clone(), from]
+    };
+    print_table(&[">CALLS", ">ERRORS", ">TOTAL", "FUNCTION", "CALLED FROM"], rows.iter().map(cells))?;
+    if rows.iter().all(|row| row.location.is_none()) {
+        say("these are the recorded calls around each; record with --callers for the exact places");
+    }
+    Ok(())
+}

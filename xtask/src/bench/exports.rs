@@ -1,0 +1,5 @@
+//! How fast `export` is.
+
+pub fn rows(_: &super::rig::Rig) -> anyhow::Result<()> {
+    Ok(())
+}
