@@ -1,1 +1,10 @@
-//! `export`, on traces that the tests record. It runs as root, on the build machine.
+//! `tracer export`, with each format read back by a program that is not ours. It needs root, to record.
+
+mod databases;
+mod files;
+mod fleets;
+mod partial;
+mod readers;
+mod shop;
+mod text;
+mod viewers;

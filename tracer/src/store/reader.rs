@@ -1,5 +1,8 @@
 //! Reads a directory of trace files, or one of them, as one stream of events.
 
+#[cfg(feature = "record")]
+mod blocks;
+
 use std::fs::{self, File};
 use std::io;
 use std::ops::ControlFlow;

@@ -1,5 +1,102 @@
-//! How fast `export` is.
+//! How fast `export` is, and in how much memory.
 
-pub fn rows(_: &super::rig::Rig) -> anyhow::Result<()> {
+use std::fs;
+use std::os::unix::fs::chown;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use super::measure::{figure, print_rows, state};
+use super::rig::Rig;
+use crate::shell::Run;
+
+const CALLS: u64 = 4_000_000;
+const NOBODY: u32 = 65_534;
+const FORMATS: [&str; 6] = ["sqlite", "postgres", "parquet", "perfetto", "csv", "folded"];
+
+/// A server with the default settings, on a socket in a directory of its own.
+struct Server {
+    programs: PathBuf,
+    directory: tempfile::TempDir,
+}
+
+impl Server {
+    fn start() -> Result<Self> {
+        let server = Self { programs: crate::exports::postgres()?, directory: tempfile::tempdir()? };
+        chown(&server.directory, Some(NOBODY), Some(NOBODY))?;
+        server
+            .command("initdb --no-sync --auth=trust --username=bench --encoding=UTF8 --locale=C data")
+            .text()?;
+        let options = format!("-h '' -p 5432 -k {}", server.directory.path().display());
+        server.command("pg_ctl start -D data -l log -o").arg(options).text()?;
+        Ok(server)
+    }
+
+    fn command(&self, line: &str) -> Command {
+        let mut words = line.split(' ');
+        let mut command = Command::new(self.programs.join(words.next().unwrap_or_default()));
+        command.args(words).current_dir(&self.directory).uid(NOBODY).gid(NOBODY);
+        command
+    }
+
+    fn url(&self) -> String {
+        format!("host={} port=5432 user=bench dbname=postgres", self.directory.path().display())
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.command("pg_ctl stop -D data -m immediate").text();
+    }
+}
+
+pub fn rows(rig: &Rig) -> Result<()> {
+    let server = Server::start()?;
+    let half = CALLS / 2;
+    for (trace, work) in [
+        ("exported", format!("func,{half} threads,{},2", half / 2)),
+        ("quarter", format!("func,{}", CALLS / 4)),
+    ] {
+        rig.command(&format!("./tracer -o {trace} --probe libwork:func -- ./work {work}")).text()?;
+    }
+    let calls = rig.json("report exported")?["functions"][0]["recorded"].as_f64().context("no calls")?;
+    // Seconds, seconds of CPU, and MiB.
+    let export = |trace: &str, format: &str| -> Result<[f64; 3]> {
+        rig.command("rm -rf out").run()?;
+        server
+            .command("psql -Xqc")
+            .arg("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+            .arg(server.url())
+            .text()?;
+        let mut command = rig.command(&format!(
+            "/usr/bin/time -f %U,%S,%M -o used ./tracer export {trace} --format {format} -o"
+        ));
+        let seconds =
+            Rig::seconds(command.arg(if format == "postgres" { server.url() } else { "out".to_owned() }))?;
+        let used = fs::read_to_string(rig.path("used"))?;
+        let used: Vec<f64> = used.trim().split(',').map(str::parse).collect::<Result<_, _>>()?;
+        Ok([seconds, used[0] + used[1], used[2] / 1024.0])
+    };
+    let mut runs = vec![Vec::new(); FORMATS.len()];
+    for _ in 0..rig.rounds {
+        for (format, runs) in FORMATS.iter().zip(&mut runs) {
+            runs.push(export("exported", format)?);
+        }
+    }
+    let rates = |column: usize| {
+        runs.iter().map(|runs| runs.iter().map(|run| calls / run[column] / 1e6).collect()).collect()
+    };
+    print_rows("`export` of 4 million calls", "million calls a second", &FORMATS, rates(0));
+    print_rows("The same, by the tracer's own CPU time", "million calls a second", &FORMATS, rates(1));
+    for (index, (format, runs)) in FORMATS.iter().zip(&runs).enumerate() {
+        let work = if index == 0 { "Peak memory of `export`, 1 and 4 million calls" } else { "" };
+        state(
+            work,
+            format,
+            format!("{} and {} MiB", figure(export("quarter", format)?[2]), figure(runs[0][2])),
+        );
+    }
     Ok(())
 }

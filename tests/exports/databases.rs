@@ -1,0 +1,143 @@
+//! What SQLite and PostgreSQL are given, and what `rm` takes away.
+
+use std::fs;
+
+use tracer_tests::{Finished, Sandbox, assert_has};
+
+use crate::readers::{Database, PASSWORD, Server, read};
+use crate::shop::{self, PROBES, figures, figures_query, reported, source};
+
+#[test]
+fn both_databases_agree_with_report_and_rm_deletes_what_it_is_told() {
+    let sandbox = shop::recorded("100 deep");
+    sandbox.tracer(&format!("--append --sample *.*.price=10 --name other {PROBES} -- ./shop 50")).succeeded();
+    for database in Database::both(&sandbox) {
+        let rm = |arguments: &str| {
+            sandbox.tracer(&format!("rm --database {} {arguments}", database.destination()))
+        };
+        assert_has(&database.export(&sandbox, ""), &["exported", "calls to"]);
+        assert_eq!(figures(&database.query(&figures_query("calls"))), reported(&sandbox, ""));
+        let counted =
+            "counts c JOIN functions f ON (f.collection_id, f.id) = (c.collection_id, c.function_id)";
+        assert_eq!(database.texts("sum(calls)", &format!("{counted} WHERE symbol = 'price'")), ["301"]);
+        let with_parent = "calls c JOIN calls p ON (p.collection_id, p.id) = (c.collection_id, c.parent_id)
+            WHERE c.collection_id = 1 AND c.caller = p.name AND c.depth = p.depth + 1 AND c.end_ns <= p.end_ns";
+        assert_eq!(database.count(with_parent), 204);
+        assert_eq!(database.count("calls WHERE collection_id = 1 AND thread = 'shop' AND tid = pid"), 305);
+        assert_eq!(database.texts("name", "processes"), ["shop", "shop"]);
+
+        let calls = database.count("calls");
+        assert_has(&database.export(&sandbox, ""), &["nothing new"]);
+        database.export(&sandbox, "--full");
+        let collections =
+            || database.texts("id || ' ' || name || ' ' || kind", "collections WHERE complete ORDER BY id");
+        assert_eq!(collections(), ["1 default partial", "2 other partial", "3 default full", "4 other full"]);
+        assert_eq!(database.count("calls"), 2 * calls);
+
+        rm("--name othre").failed(1, &["no collection `othre`", "did you mean `other`?"]);
+        rm("--name other --id 3").failed(1, &["its ids are 2, 4"]);
+        assert_has(&rm("--name default --id 1").succeeded().stderr, &["removed 1 collection with 305 calls"]);
+        rm("--name other").succeeded();
+        assert_eq!(collections(), ["3 default full"]);
+        for table in ["calls", "functions", "counts", "contexts", "processes", "notes"] {
+            assert_eq!(
+                database.texts("collection_id", &format!("{table} GROUP BY collection_id")),
+                ["3"],
+                "{table}"
+            );
+        }
+        database.export(&sandbox, "");
+        assert_eq!(database.count("calls WHERE collection_id > 4"), calls);
+    }
+}
+
+#[test]
+fn postgres_is_found_by_its_variables_and_takes_many_exports_at_once() {
+    let (sandbox, server) = (shop::recorded("2000"), Server::start());
+    let export = |password: &str| {
+        let mut command = sandbox.command("tracer export --format PostgreSQL");
+        let variables =
+            [("PGUSER", "ann"), ("PGPORT", "5432"), ("PGDATABASE", "postgres"), ("PGPASSWORD", password)];
+        Finished::of(command.envs(variables).env("PGHOST", server.host()))
+    };
+    export("wrong").failed(1, &["cannot connect to database postgres", "password authentication failed"]);
+    std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(|| export(PASSWORD).succeeded()))));
+    let absent =
+        sandbox.tracer(&format!("export -o {}x", server.url())).failed(1, &["\"postgresx\" does not exist"]);
+    assert!(!absent.stderr.contains(PASSWORD));
+    sandbox.tracer(&format!("export -o {}?sslmode=require", server.url())).failed(1, &["TLS"]);
+    let database = Database::Postgres(server);
+    assert_eq!((database.count("collections"), database.count("calls")), (1, 6000));
+}
+
+#[test]
+fn the_golden_export_can_be_added_to() {
+    let sandbox = shop::recorded("10");
+    sandbox.install(&source("golden/v1.sqlite"), "calls.sqlite");
+    let (database, golden) = (Database::Sqlite(sandbox.path("calls.sqlite")), source("golden/v1"));
+    let golden = golden.to_str().unwrap();
+    let before = database.count("calls");
+    // It was made when the trace had only its first block, and `main` was open.
+    assert_eq!(
+        database.texts("name", "calls WHERE collection_id = 1 AND outcome = 'open'"),
+        ["work.work.main"]
+    );
+    database.export(&sandbox, golden);
+    let rows = database.query(&figures_query("calls WHERE collection_id = 1"));
+    assert_eq!(figures(&rows), reported(&sandbox, golden));
+    let added = database.count("calls");
+    assert!(added > before);
+    database.export(&sandbox, "");
+    assert_eq!(database.count("calls"), added + 30);
+    database.query("UPDATE tracer_schema SET version = 99");
+    sandbox.tracer("export -o calls.sqlite").failed(1, &["schema version 99", "newer tracer"]);
+}
+
+fn manual() -> String {
+    fs::read_to_string(source("../docs/exports.md")).unwrap()
+}
+
+/// The blocks of SQL under a heading.
+fn queries(heading: &str) -> Vec<String> {
+    let manual = manual();
+    let section = manual.split_once(heading).unwrap().1.split("\n## ").next().unwrap();
+    let blocks = section.split("```sql\n").skip(1).map(|rest| rest.split_once(";\n```").unwrap().0);
+    blocks.map(str::to_owned).collect()
+}
+
+/// A trace in which each of the manual's queries finds something.
+fn eventful() -> Sandbox {
+    let sandbox = shop::sandbox();
+    let mut shop = sandbox.start("./shop");
+    let recording = sandbox.record(&format!("--pid {} --ring-size 64K {PROBES}", shop.pid()));
+    shop.ask("session 10 deep labels");
+    sandbox.ctl("mark deployed");
+    recording.suspend();
+    shop.ask("5000");
+    recording.signal(rustix::process::Signal::CONT);
+    recording.stop();
+    sandbox
+}
+
+#[test]
+fn the_manuals_queries_run_and_its_schema_is_whole() {
+    let sandbox = eventful();
+    let databases = Database::both(&sandbox);
+    let ten = queries("\n## Ten queries");
+    assert_eq!(ten.len(), 10);
+    for database in &databases {
+        database.export(&sandbox, "");
+    }
+    for sql in ten {
+        let [sqlite, postgres] = databases.each_ref().map(|database| database.query(&sql));
+        assert!(!sqlite.is_empty(), "{sql}");
+        assert_eq!(sqlite, postgres, "{sql}");
+    }
+    let columns = "sqlite_schema t, pragma_table_info(t.name) c
+        WHERE t.name NOT LIKE 'sqlite%' AND t.name NOT IN (SELECT table_name FROM events)";
+    for name in ["t.name", "c.name"].iter().flat_map(|name| databases[0].texts(name, columns)) {
+        assert!(manual().contains(&format!("`{name}`")), "the manual does not mention {name}");
+    }
+    sandbox.tracer("export --format parquet -o fleet").succeeded();
+    assert!(!read(&sandbox, "duckdb", &queries("\n## Fleets")[0]).is_empty());
+}

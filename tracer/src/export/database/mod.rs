@@ -1,0 +1,107 @@
+//! SQLite and PostgreSQL, which get the same tables by the same SQL.
+
+mod address;
+mod events;
+mod load;
+mod postgres;
+mod schema;
+mod sqlite;
+
+use std::ffi::OsStr;
+
+use anyhow::{Result, bail};
+
+pub use self::load::Loader;
+pub use self::postgres::Postgres;
+use self::schema::Table;
+pub use self::sqlite::Sqlite;
+use super::cell::{Cell, Type};
+use crate::text::{closest, some_of};
+
+/// What differs between databases. Parameters are written `$1`.
+pub trait Database {
+    /// For messages. It holds no password.
+    fn name(&self) -> &str;
+
+    /// Returns how many rows were changed.
+    fn execute(&mut self, sql: &str, parameters: &[Cell]) -> Result<u64>;
+
+    /// Every column of the result must be text.
+    fn query(&mut self, sql: &str, parameters: &[Cell]) -> Result<Vec<Vec<String>>>;
+
+    /// Adds new rows, as fast as it can. `cells` holds one after the other.
+    fn append(&mut self, table: &Table, cells: &[Cell]) -> Result<()>;
+
+    fn begin(&mut self) -> Result<()>;
+
+    fn commit(&mut self) -> Result<()>;
+
+    /// Waits until no other transaction can change what this key stands for, before this one ends.
+    fn lock(&mut self, key: i64) -> Result<()>;
+
+    /// The names of the tables and views where ours are made.
+    fn table_names(&mut self) -> Result<Vec<String>>;
+
+    fn type_name(&self, kind: Type) -> &'static str;
+
+    /// The type of a key that counts up by itself, and never gives a number twice.
+    fn serial_key(&self) -> &'static str;
+
+    /// The statements that make a table of calls, which must be quick to add to and to search by `key`.
+    fn create_large(&self, name: &str, columns: &str, key: &str) -> Vec<String>;
+}
+
+/// Whether a destination is a connection URL or a string of `key=value`, rather than a file.
+pub fn is_postgres(destination: &OsStr) -> bool {
+    let text = destination.to_string_lossy().trim().to_lowercase();
+    let beginnings = ["postgres://", "postgresql://", "host=", "hostaddr=", "port=", "dbname=", "user="];
+    beginnings.iter().any(|beginning| text.starts_with(beginning))
+}
+
+/// Deletes the collections of a name, or one of them. Returns how many collections and calls there were.
+pub fn remove(database: &mut dyn Database, name: &str, id: Option<i64>) -> Result<(usize, u64)> {
+    database.begin()?;
+    if !schema::is_present(database)? {
+        bail!("{} holds no export\n  name what `tracer export -o` wrote", database.name());
+    }
+    let all = database.query("SELECT name, CAST(id AS TEXT) FROM collections ORDER BY id", &[])?;
+    let ids: Vec<&str> = all.iter().filter(|row| row[0] == name).map(|row| row[1].as_str()).collect();
+    if ids.is_empty() {
+        let mut names: Vec<&str> = all.iter().map(|row| row[0].as_str()).collect();
+        names.sort_unstable();
+        names.dedup();
+        let advice = match closest(name, names.iter().copied()) {
+            Some(near) => format!("did you mean `{near}`?"),
+            None if names.is_empty() => "it holds none".to_owned(),
+            None => format!("it holds {}", some_of(&names, 10)),
+        };
+        bail!("no collection `{name}` in {}\n  {advice}", database.name());
+    }
+    let chosen: Vec<i64> =
+        ids.iter().filter_map(|own| own.parse().ok()).filter(|own| id.is_none_or(|id| id == *own)).collect();
+    if let (Some(id), []) = (id, &chosen[..]) {
+        bail!(
+            "no collection `{name}` with the id {id} in {}\n  its ids are {}",
+            database.name(),
+            some_of(&ids, 10)
+        );
+    }
+    let mut tables = events::table_names(database)?;
+    tables.extend(schema::OF_COLLECTIONS.map(|table| table().name));
+    let mut calls = 0;
+    for &id in &chosen {
+        // First, so that an export in progress commits before its rows are deleted, or not at all.
+        database.execute("DELETE FROM collections WHERE id = $1", &[Cell::Integer(id)])?;
+        for table in &tables {
+            let sql = format!("DELETE FROM {} WHERE collection_id = $1", schema::quoted(table));
+            let rows = database.execute(&sql, &[Cell::Integer(id)])?;
+            calls += if [schema::ended_calls().name, schema::open_calls().name].contains(table) {
+                rows
+            } else {
+                0
+            };
+        }
+    }
+    database.commit()?;
+    Ok((chosen.len(), calls))
+}
