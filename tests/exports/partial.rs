@@ -20,7 +20,7 @@ fn kill_by_size(sandbox: &Sandbox, size: u64, arguments: &str) {
     assert_eq!(status.signal(), Some(SIGXFSZ), "{status}");
 }
 
-/// Kills an export when it has written its position and some of its rows, and has committed neither.
+/// Kills an export when it has written some of its rows, and has not committed them.
 fn kill_midway(sandbox: &Sandbox, database: &Database) {
     let server = match database {
         Database::Sqlite(path) => {
@@ -28,11 +28,12 @@ fn kill_midway(sandbox: &Sandbox, database: &Database) {
         }
         Database::Postgres(server) => server,
     };
-    // Notes are written after calls.
+    // Open calls are written last.
     let mut holder = server.psql().stdin(Stdio::piped()).spawn().unwrap();
-    holder.stdin.as_ref().unwrap().write_all(b"BEGIN; LOCK notes;\n").unwrap();
-    let has_lock =
-        |state: &str| database.count(&format!("pg_locks WHERE relation = 'notes'::regclass AND {state}")) > 0;
+    holder.stdin.as_ref().unwrap().write_all(b"BEGIN; LOCK open_calls;\n").unwrap();
+    let has_lock = |state: &str| {
+        database.count(&format!("pg_locks WHERE relation = 'open_calls'::regclass AND {state}")) > 0
+    };
     wait_until("the table is locked", || has_lock("granted AND mode = 'AccessExclusiveLock'"));
     let mut export = sandbox.command(&format!("tracer export -o {}", server.url())).spawn().unwrap();
     wait_until("the export waits", || has_lock("NOT granted AND mode = 'RowExclusiveLock'"));

@@ -51,6 +51,11 @@ impl Origin {
             row.call.context.name.as_str().into(),
             row.call.context.pid.into(),
         ];
-        own.iter().chain(&call_cells(row)).enumerate().try_for_each(|(column, cell)| take(column, cell))
+        for (first, cells) in [(0, &own[..]), (own.len(), &call_cells(row))] {
+            for (index, cell) in cells.iter().enumerate() {
+                take(first + index, cell)?;
+            }
+        }
+        Ok(())
     }
 }

@@ -1,5 +1,6 @@
 //! Traces for other tools. `walk` turns a trace's blocks into rows of calls, and each format is a [`Sink`] for them.
 
+mod background;
 mod cell;
 mod csv;
 pub mod database;
@@ -22,10 +23,10 @@ pub use self::folded::Stacks;
 pub use self::output::Destination;
 pub use self::parquet::Parquet;
 pub use self::perfetto::Perfetto;
-use self::row::{Gap, Row};
+use self::row::{Frame, Gap, Row};
 use self::run::Run;
 pub use self::walk::{Totals, walk};
-use crate::model::{Collection, Function, Note, Tally};
+use crate::model::{Collection, Context, Function, Note, Tally};
 
 /// Receives the runs of one or more traces. Within a run, a function's index is its number in the trace, which is
 /// the same at every reading.
@@ -41,7 +42,7 @@ pub trait Sink {
     }
 
     /// A call began, or is found to be open.
-    fn begin(&mut self, _: &Row) -> Result<()> {
+    fn begin(&mut self, _: &Context, _: &Frame) -> Result<()> {
         Ok(())
     }
 

@@ -164,12 +164,13 @@ impl Run {
         lane.change_inner(|callers_ns| callers_ns.saturating_sub(inner_ns.unwrap_or(0)));
         self.last_id += 1;
         let frame = frame_of(self.last_id, function, call, inner_ns);
-        sink.begin(&lane.row(&frame, lane.frames.len(), &self.functions))?;
+        sink.begin(&lane.context, &frame)?;
         lane.frames.push(frame);
         Ok(())
     }
 }
 
+#[inline]
 fn lane_of<'a>(lanes: &'a mut FxHashMap<u32, Lane>, call: &Call) -> &'a mut Lane {
     let lane = lanes.entry(call.context.id).or_default();
     if !std::mem::replace(&mut lane.is_current, true) {
@@ -178,13 +179,14 @@ fn lane_of<'a>(lanes: &'a mut FxHashMap<u32, Lane>, call: &Call) -> &'a mut Lane
     lane
 }
 
+#[inline]
 fn frame_of(id: u64, function: u32, call: &Call, inner_ns: Option<u64>) -> Frame {
     Frame { id, function, tid: call.tid, start_ns: call.start_ns, inner_ns, values: call.values.0.to_vec() }
 }
 
 impl Lane {
     /// As an open call.
-    #[inline]
+    #[inline(always)]
     fn row<'a>(&'a self, frame: &'a Frame, depth: usize, functions: &'a Functions) -> Row<'a> {
         let outer = &self.frames[..depth];
         Row {
@@ -247,7 +249,8 @@ impl Lane {
         self.change_inner(|callers_ns| callers_ns.saturating_add(duration_ns.unwrap_or(inner_ns)));
         let mut row = self.row(&frame, self.frames.len(), functions);
         row.call.results = exited.map(|call| call.results).unwrap_or_default();
-        let self_ns = duration_ns.zip(frame.inner_ns).map(|(duration_ns, inner_ns)| duration_ns - inner_ns);
-        sink.call(&Row { outcome: Outcome::Ended(end), end_ns: Some(end_ns), duration_ns, self_ns, ..row })
+        row.self_ns = duration_ns.zip(frame.inner_ns).map(|(duration_ns, inner_ns)| duration_ns - inner_ns);
+        (row.outcome, row.end_ns, row.duration_ns) = (Outcome::Ended(end), Some(end_ns), duration_ns);
+        sink.call(&row)
     }
 }

@@ -1,65 +1,24 @@
 //! Loads runs into a database. Each transaction holds whole blocks, and the position after the last of them.
 
-use std::collections::BTreeMap;
-
 use anyhow::{Result, ensure};
 use rustc_hash::FxHashMap;
 
-use super::schema::{self, Table};
-use super::{Database, events};
+use super::buffers::{Appends, Upserts};
+use super::{Database, events, schema};
+use crate::export::background::Background;
 use crate::export::cell::{Cell, call_cells};
-use crate::export::row::Gap;
+use crate::export::row::{Frame, Gap};
 use crate::export::values::clean_json;
 use crate::export::{Row, Run, Sink};
-use crate::model::{Collection, Function, Note, Tally};
+use crate::model::{Collection, Context, Function, Note, Tally};
 
 /// Rows wait in memory until they have this many cells between them.
-const BUFFERED_CELLS: usize = 1 << 18;
+const BUFFERED_CELLS: usize = 1 << 17;
 /// A partial export commits after this many calls, so that one that is killed loses little work.
 const TRANSACTION_CALLS: u64 = 250_000;
-/// How many rows one statement replaces.
-const UPSERTED_ROWS: usize = 200;
-
-/// Rows that wait to be added.
-struct Appends(Table, Vec<Cell<'static>>);
-
-impl Appends {
-    fn to(table: Table) -> Self {
-        Self(table, Vec::new())
-    }
-
-    fn flush(&mut self, database: &mut dyn Database) -> Result<()> {
-        if !self.1.is_empty() {
-            database.append(&self.0, &self.1)?;
-            self.1.clear();
-        }
-        Ok(())
-    }
-}
-
-/// Rows that wait to be added or replaced, by the key that follows their collection's id.
-struct Upserts(Table, BTreeMap<Cell<'static>, Vec<Cell<'static>>>);
-
-impl Upserts {
-    fn to(table: Table) -> Self {
-        Self(table, BTreeMap::new())
-    }
-
-    fn put<const N: usize>(&mut self, cells: [Cell<'static>; N]) {
-        self.1.insert(cells[0].clone(), cells.into());
-    }
-
-    fn flush(&mut self, id: i64, database: &mut dyn Database) -> Result<()> {
-        let rows = std::mem::take(&mut self.1).into_values();
-        let cells: Vec<Cell> = rows.flat_map(|row| [Cell::Integer(id)].into_iter().chain(row)).collect();
-        let width = self.0.columns.len();
-        (cells.chunks(UPSERTED_ROWS * width))
-            .try_for_each(|cells| database.execute(&self.0.upsert(cells.len() / width), cells).map(drop))
-    }
-}
 
 pub struct Loader {
-    database: Box<dyn Database>,
+    database: Background<Box<dyn Database>>,
     is_full: bool,
     /// Of the current run's collection.
     id: i64,
@@ -91,7 +50,7 @@ impl Loader {
         database.begin()?;
         schema::prepare(&mut *database)?;
         Ok(Self {
-            database,
+            database: Background::new(database),
             is_full,
             id: 0,
             position: String::new(),
@@ -114,8 +73,7 @@ impl Loader {
     }
 
     #[inline]
-    fn note_context(&mut self, row: &Row) {
-        let context = row.call.context;
+    fn note_context(&mut self, context: &Context) {
         if self.context.replace(context.id) != Some(context.id) {
             let (name, fiber) = (context.name.clone().into(), context.fiber.map(Cell::Unsigned).into());
             self.contexts.put([
@@ -137,13 +95,16 @@ impl Loader {
 
     fn flush(&mut self) -> Result<()> {
         self.buffered = 0;
-        let database = &mut *self.database;
+        let database = &mut **self.database.get()?;
         [&mut self.processes, &mut self.contexts, &mut self.products, &mut self.functions, &mut self.counts]
             .into_iter()
             .try_for_each(|rows| rows.flush(self.id, database))?;
-        let mut appends =
+        let appends =
             [&mut self.calls, &mut self.notes, &mut self.gaps].into_iter().chain(self.events.values_mut());
-        appends.try_for_each(|rows| rows.flush(database))
+        let batches: Vec<Appends> = appends.filter_map(Appends::take).collect();
+        self.database.start(move |database| {
+            batches.iter().try_for_each(|rows| database.append(&rows.table, &rows.cells))
+        })
     }
 
     /// Brings the collection up to the run's position.
@@ -151,8 +112,10 @@ impl Loader {
         if !std::mem::take(&mut self.has_news) {
             return Ok(());
         }
+        self.flush()?;
+        let database = self.database.get()?;
         let (id, position) = (Cell::Integer(self.id), run.save()?);
-        let updated = self.database.execute(
+        let updated = database.execute(
             "UPDATE collections SET position = $1, end_ns = $2, complete = complete OR $3, \
              settings = coalesce($4, settings) WHERE id = $5 AND position = $6",
             &[
@@ -168,19 +131,18 @@ impl Loader {
             updated == 1,
             "collection {} in {} was changed by another export or by `tracer rm`\n  run this again",
             self.id,
-            self.database.name()
+            database.name()
         );
         self.position = position;
-        self.database.execute("DELETE FROM open_calls WHERE collection_id = $1", &[id])?;
+        database.execute("DELETE FROM open_calls WHERE collection_id = $1", &[id])?;
         let mut open = Appends::to(schema::open_calls());
         run.open_calls(|row| {
-            push_call(&mut open.1, self.id, row);
+            push_call(&mut open.cells, self.id, row);
             Ok(())
         })?;
-        open.flush(&mut *self.database)?;
-        self.flush()?;
+        database.append(&open.table, &open.cells)?;
         self.uncommitted = 0;
-        if self.is_full { Ok(()) } else { self.database.commit().and_then(|()| self.database.begin()) }
+        if self.is_full { Ok(()) } else { database.commit().and_then(|()| database.begin()) }
     }
 }
 
@@ -196,12 +158,13 @@ impl Sink for Loader {
     fn begin_run(&mut self, collection: &Collection) -> Result<Run> {
         self.events.clear();
         self.is_complete = false;
+        let database = self.database.get()?;
         let key = [Cell::text(&collection.name), Cell::text(&collection.host), collection.start_ns.into()];
         if !self.is_full {
-            self.database.lock(collection.start_ns as i64)?;
+            database.lock(collection.start_ns as i64)?;
             let sql = "SELECT CAST(id AS TEXT), position FROM collections \
                        WHERE name = $1 AND host = $2 AND start_ns = $3 AND kind = 'partial'";
-            if let Some(row) = self.database.query(sql, &key)?.first() {
+            if let Some(row) = database.query(sql, &key)?.first() {
                 (self.id, self.position) = (row[0].parse()?, row[1].clone());
                 return Run::restore(&self.position);
             }
@@ -211,7 +174,7 @@ impl Sink for Loader {
         let rest = [Cell::text(&collection.kernel), kind.into(), self.position.as_str().into()];
         let sql = "INSERT INTO collections (name, host, start_ns, kernel, kind, position, complete) \
                    VALUES ($1, $2, $3, $4, $5, $6, FALSE) RETURNING CAST(id AS TEXT)";
-        self.id = self.database.query(sql, &[key, rest].concat())?.concat().concat().parse()?;
+        self.id = database.query(sql, &[key, rest].concat())?.concat().concat().parse()?;
         Ok(run)
     }
 
@@ -224,19 +187,22 @@ impl Sink for Loader {
         let (id, line) = (function.index.into(), function.line.into());
         self.functions.put([id, name, symbol, object, file, line, product, about, error_rule, when]);
         if function.product.is_some() {
-            self.events.insert(function.index, Appends::to(events::table_of(&mut *self.database, function)?));
+            self.events.insert(
+                function.index,
+                Appends::to(events::table_of(&mut **self.database.get()?, function)?),
+            );
         }
-        self.count(self.functions.0.columns.len())
+        self.count(self.functions.table.columns.len())
     }
 
-    fn begin(&mut self, row: &Row) -> Result<()> {
-        self.note_context(row);
+    fn begin(&mut self, context: &Context, _: &Frame) -> Result<()> {
+        self.note_context(context);
         Ok(())
     }
 
     fn call(&mut self, row: &Row) -> Result<()> {
-        self.note_context(row);
-        push_call(&mut self.calls.1, self.id, row);
+        self.note_context(row.call.context);
+        push_call(&mut self.calls.cells, self.id, row);
         self.uncommitted += 1;
         let function = row.call.function;
         if function.product.is_some() {
@@ -244,13 +210,13 @@ impl Sink for Loader {
             if !self.events.contains_key(&function.index) {
                 self.function(function)?;
             }
-            let cells = &mut self.events.get_mut(&function.index).expect("it was just added").1;
+            let cells = &mut self.events.get_mut(&function.index).expect("it was just added").cells;
             cells.push(Cell::Integer(self.id));
             cells.extend(events::cells(row));
         }
         // Long strings count for as many cells as would take their room.
         let text = row.call.values.0.len() + row.call.results.0.len();
-        self.count(self.calls.0.columns.len() + text / 8)
+        self.count(self.calls.table.columns.len() + text / 8)
     }
 
     fn tally(&mut self, _: u64, function: &Function, tally: Tally) -> Result<()> {
@@ -279,15 +245,22 @@ impl Sink for Loader {
         if !is_reminder {
             let [kind, text] = ["kind", "text"].map(|field| data[field].as_str().map(str::to_owned).into());
             let id = Cell::Integer(self.id);
-            self.notes.1.extend([id, time_ns.into(), kind, note.pid().into(), text, data.to_string().into()]);
+            self.notes.cells.extend([
+                id,
+                time_ns.into(),
+                kind,
+                note.pid().into(),
+                text,
+                data.to_string().into(),
+            ]);
         }
-        self.count(self.calls.0.columns.len())
+        self.count(self.calls.table.columns.len())
     }
 
     fn gap(&mut self, gap: &Gap) -> Result<()> {
         let (id, cause, detail) = (Cell::Integer(self.id), Cell::text(&gap.cause), Cell::text(&gap.detail));
-        self.gaps.1.extend([id, cause, gap.start_ns.into(), gap.end_ns.into(), gap.lost.into(), detail]);
-        self.count(self.gaps.0.columns.len())
+        self.gaps.cells.extend([id, cause, gap.start_ns.into(), gap.end_ns.into(), gap.lost.into(), detail]);
+        self.count(self.gaps.table.columns.len())
     }
 
     fn between_blocks(&mut self, run: &Run, _: u64) -> Result<()> {
@@ -303,6 +276,6 @@ impl Sink for Loader {
     }
 
     fn finish(mut self: Box<Self>) -> Result<()> {
-        self.database.commit()
+        self.database.get()?.commit()
     }
 }

@@ -1,6 +1,8 @@
 //! SQLite and PostgreSQL, which get the same tables by the same SQL.
 
 mod address;
+mod buffers;
+mod copy;
 mod events;
 mod load;
 mod postgres;
@@ -19,7 +21,7 @@ use super::cell::{Cell, Type};
 use crate::text::{closest, some_of};
 
 /// What differs between databases. Parameters are written `$1`.
-pub trait Database {
+pub trait Database: Send {
     /// For messages. It holds no password.
     fn name(&self) -> &str;
 
@@ -47,8 +49,8 @@ pub trait Database {
     /// The type of a key that counts up by itself, and never gives a number twice.
     fn serial_key(&self) -> &'static str;
 
-    /// The statements that make a table of calls, which must be quick to add to and to search by `key`.
-    fn create_large(&self, name: &str, columns: &str, key: &str) -> Vec<String>;
+    /// What follows the name in the statement that makes a table of calls, which must be quick to add to.
+    fn large_table(&self, columns: &str, key: &str) -> String;
 }
 
 /// Whether a destination is a connection URL or a string of `key=value`, rather than a file.

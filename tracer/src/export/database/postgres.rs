@@ -1,16 +1,17 @@
 //! A PostgreSQL server.
 
 use std::error::Error;
+use std::fmt::Write as _;
 use std::io::Write;
 
 use anyhow::{Result, anyhow};
-use bytes::{BufMut, BytesMut};
+use bytes::BytesMut;
 use postgres::error::SqlState;
 use postgres::types::{Format, IsNull, ToSql, Type as PostgresType, to_sql_checked};
 use postgres::{Client, NoTls};
 
-use super::schema::Table;
-use super::{Database, address};
+use super::schema::{Table, quoted};
+use super::{Database, address, copy};
 use crate::export::cell::{Cell, Type};
 
 /// Rows are sent in pieces of this size, so that the server works on one while the next is made.
@@ -55,46 +56,20 @@ fn explain(name: &str, error: &postgres::Error) -> anyhow::Error {
     anyhow!("{name}: {}{advice}", cause_of(error))
 }
 
-/// As the server reads a value of any type.
-#[inline]
-fn put_text(cell: &Cell, out: &mut impl BufMut) {
-    match cell {
-        Cell::Null => {}
-        Cell::Integer(number) => out.put_slice(itoa::Buffer::new().format(*number).as_bytes()),
-        Cell::Unsigned(number) => out.put_slice(itoa::Buffer::new().format(*number).as_bytes()),
-        Cell::Bool(truth) => out.put_u8(if *truth { b't' } else { b'f' }),
-        Cell::Text(text) => out.put_slice(text.as_bytes()),
-        Cell::Bytes(bytes) => {
-            out.put_slice(b"\\x");
-            bytes.iter().for_each(|byte| out.put_slice(format!("{byte:02x}").as_bytes()));
-        }
-    }
-}
-
-/// As a field of `COPY`'s text format.
-#[inline]
-fn put_field(cell: &Cell, out: &mut Vec<u8>) {
-    match cell {
-        Cell::Null => out.extend_from_slice(b"\\N"),
-        Cell::Text(text) => text.bytes().for_each(|byte| match byte {
-            b'\\' => out.extend_from_slice(b"\\\\"),
-            b'\t' => out.extend_from_slice(b"\\t"),
-            b'\n' => out.extend_from_slice(b"\\n"),
-            b'\r' => out.extend_from_slice(b"\\r"),
-            _ => out.push(byte),
-        }),
-        Cell::Bytes(_) => {
-            out.push(b'\\');
-            put_text(cell, out);
-        }
-        _ => put_text(cell, out),
-    }
-}
-
+/// As text, which the server reads as whichever type it needs.
 impl ToSql for Cell<'_> {
     fn to_sql(&self, _: &PostgresType, out: &mut BytesMut) -> Result<IsNull, Box<dyn Error + Sync + Send>> {
-        put_text(self, out);
-        Ok(if *self == Cell::Null { IsNull::Yes } else { IsNull::No })
+        match self {
+            Cell::Null => return Ok(IsNull::Yes),
+            Cell::Integer(number) => write!(out, "{number}"),
+            Cell::Unsigned(number) => write!(out, "{number}"),
+            Cell::Bool(truth) => write!(out, "{truth}"),
+            Cell::Text(text) => out.write_str(text),
+            Cell::Bytes(bytes) => out
+                .write_str("\\x")
+                .and_then(|()| bytes.iter().try_for_each(|byte| write!(out, "{byte:02x}"))),
+        }?;
+        Ok(IsNull::No)
     }
 
     fn accepts(_: &PostgresType) -> bool {
@@ -128,22 +103,30 @@ impl Database for Postgres {
     }
 
     fn append(&mut self, table: &Table, cells: &[Cell]) -> Result<()> {
+        let rows = || cells.chunks(table.columns.len());
+        // The server spends as long on a null as on a number.
+        let is_used = |&(index, _): &(usize, Type)| rows().any(|row| !matches!(row[index], Cell::Null));
+        let columns: Vec<_> =
+            table.columns.iter().map(|(_, kind)| *kind).enumerate().filter(is_used).collect();
+        if columns.is_empty() {
+            return Ok(());
+        }
+        let names: Vec<String> = columns.iter().map(|&(index, _)| quoted(&table.columns[index].0)).collect();
+        let sql = format!("COPY {} ({}) FROM STDIN (FORMAT binary)", quoted(&table.name), names.join(", "));
         let failed = |error| explain(&self.name, &error);
-        let mut writer =
-            self.client.copy_in(&format!("COPY {} FROM STDIN", table.heading())).map_err(failed)?;
-        let (mut rows, mut piece) = (cells.chunks(table.columns.len()).peekable(), Vec::new());
-        while let Some(row) = rows.next() {
-            for cell in row {
-                put_field(cell, &mut piece);
-                piece.push(b'\t');
-            }
-            piece.pop();
-            piece.push(b'\n');
-            if piece.len() >= PIECE_SIZE || rows.peek().is_none() {
-                writer.write_all(&piece).map_err(|error| anyhow!("{}: {error}", self.name))?;
+        let mut writer = self.client.copy_in(&sql).map_err(failed)?;
+        let mut send =
+            |bytes: &[u8]| writer.write_all(bytes).map_err(|error| anyhow!("{}: {error}", self.name));
+        let mut piece = copy::HEADER.to_vec();
+        for row in rows() {
+            copy::put_row(row, &columns, &mut piece);
+            if piece.len() >= PIECE_SIZE {
+                send(&piece)?;
                 piece.clear();
             }
         }
+        piece.extend(copy::TRAILER);
+        send(&piece)?;
         writer.finish().map(drop).map_err(failed)
     }
 
@@ -181,11 +164,8 @@ impl Database for Postgres {
         "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY"
     }
 
-    /// Calls come nearly in order, so an index of ranges serves, and costs the loading next to nothing.
-    fn create_large(&self, name: &str, columns: &str, key: &str) -> Vec<String> {
-        vec![
-            format!("CREATE TABLE {name} ({columns})"),
-            format!("CREATE INDEX ON {name} USING brin ({key}, start_ns) WITH (autosummarize = on)"),
-        ]
+    /// Even an index of ranges would slow the loading by a quarter.
+    fn large_table(&self, columns: &str, _: &str) -> String {
+        format!("({columns})")
     }
 }

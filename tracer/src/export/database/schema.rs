@@ -78,9 +78,8 @@ impl Table {
     }
 
     pub fn create_large(&self, database: &mut dyn Database) -> Result<()> {
-        let statements =
-            database.create_large(&quoted(&self.name), &self.definitions(database), &self.names(self.key));
-        statements.iter().try_for_each(|sql| database.execute(sql, &[]).map(drop))
+        let body = database.large_table(&self.definitions(database), &self.names(self.key));
+        database.execute(&format!("CREATE TABLE {} {body}", quoted(&self.name)), &[]).map(drop)
     }
 }
 

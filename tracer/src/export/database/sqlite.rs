@@ -82,12 +82,21 @@ impl Sqlite {
         Ok(Self { connection, name, _file: file })
     }
 
-    fn run(&self, sql: &str, batches: std::slice::Chunks<Cell>) -> Result<u64> {
-        let run = || {
-            let mut statement = self.connection.prepare_cached(&sql.replace('$', "?"))?;
-            batches.map(|cells| statement.execute(params_from_iter(cells))).sum::<rusqlite::Result<usize>>()
-        };
-        Ok(run().map_err(|error| explain(&self.name, &error))? as u64)
+    /// Runs a statement once for each batch of parameters.
+    fn run(&self, sql: &str, batches: std::slice::Chunks<Cell>) -> rusqlite::Result<()> {
+        let mut statement = self.connection.prepare_cached(&sql.replace('$', "?"))?;
+        let mut bound: &[Cell] = &[];
+        for cells in batches {
+            // Parameters stay bound, and most are the same as last time.
+            for (index, cell) in
+                cells.iter().enumerate().filter(|(index, cell)| bound.get(*index) != Some(cell))
+            {
+                statement.raw_bind_parameter(index + 1, cell)?;
+            }
+            statement.raw_execute()?;
+            bound = cells;
+        }
+        Ok(())
     }
 }
 
@@ -163,10 +172,8 @@ impl Database for Sqlite {
         let (many, rest) = cells.split_at(cells.len() - cells.len() % (rows * width));
         for (rows, cells) in [(rows, many), (1, rest)].into_iter().filter(|(_, cells)| !cells.is_empty()) {
             // A statement that can only fail with its whole transaction needs no journal of its own.
-            self.run(
-                &table.insert(rows).replacen("INSERT", "INSERT OR ROLLBACK", 1),
-                cells.chunks(rows * width),
-            )?;
+            let sql = table.insert(rows).replacen("INSERT", "INSERT OR ROLLBACK", 1);
+            self.run(&sql, cells.chunks(rows * width)).map_err(|error| explain(&self.name, &error))?;
         }
         Ok(())
     }
@@ -203,7 +210,7 @@ impl Database for Sqlite {
         "INTEGER PRIMARY KEY AUTOINCREMENT"
     }
 
-    fn create_large(&self, name: &str, columns: &str, key: &str) -> Vec<String> {
-        vec![format!("CREATE TABLE {name} ({columns}, PRIMARY KEY ({key})) WITHOUT ROWID")]
+    fn large_table(&self, columns: &str, key: &str) -> String {
+        format!("({columns}, PRIMARY KEY ({key})) WITHOUT ROWID")
     }
 }

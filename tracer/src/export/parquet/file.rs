@@ -15,6 +15,7 @@ use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::parser::parse_message_type;
 
 use crate::export::Row;
+use crate::export::background::Background;
 use crate::export::cell::{Cell, Type};
 use crate::export::flat::{Origin, columns};
 use crate::export::output::Output;
@@ -31,7 +32,7 @@ const OPTIONAL: [&str; 9] =
     ["caller", "parent_id", "end_ns", "duration_ns", "self_ns", "args", "ret", "error", "details"];
 
 /// A column of the current row group.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Buffer {
     is_time: bool,
     /// For an optional column: 1 for each row that has a value, else 0.
@@ -44,7 +45,7 @@ struct Buffer {
 }
 
 impl Buffer {
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, cell: &Cell) {
         if let Some(levels) = &mut self.levels {
             levels.push(i16::from(!matches!(cell, Cell::Null)));
@@ -111,7 +112,8 @@ impl Buffer {
 }
 
 pub struct CallsFile {
-    writer: SerializedFileWriter<Output>,
+    /// With the row group before this one.
+    writer: Background<(SerializedFileWriter<Output>, Vec<Buffer>)>,
     buffers: Vec<Buffer>,
     buffered: usize,
     pub rows: u64,
@@ -150,7 +152,7 @@ impl CallsFile {
         let schema = Arc::new(parse_message_type(&format!("message calls {{ {fields} }}"))?);
         let writer =
             SerializedFileWriter::new(Output::replacing(path)?, schema, Arc::new(properties.build()))?;
-        Ok(Self { writer, buffers, buffered: 0, rows: 0 })
+        Ok(Self { writer: Background::new((writer, buffers.clone())), buffers, buffered: 0, rows: 0 })
     }
 
     #[inline]
@@ -171,21 +173,25 @@ impl CallsFile {
     /// The rows and the position appear together.
     pub fn commit(mut self, position: String) -> Result<()> {
         self.write_group()?;
-        self.writer.append_key_value_metadata(KeyValue::new(POSITION.to_owned(), position));
-        self.writer.into_inner()?.commit()
+        let (mut writer, _) = self.writer.take()?;
+        writer.append_key_value_metadata(KeyValue::new(POSITION.to_owned(), position));
+        writer.into_inner()?.commit()
     }
 
     fn write_group(&mut self) -> Result<()> {
         if std::mem::take(&mut self.buffered) == 0 {
             return Ok(());
         }
-        let mut group = self.writer.next_row_group()?;
-        for buffer in &mut self.buffers {
-            let mut column = group.next_column()?.context("a column is missing from the schema")?;
-            buffer.write(column.untyped())?;
-            column.close()?;
-        }
-        Ok(group.close().map(drop)?)
+        std::mem::swap(&mut self.writer.get()?.1, &mut self.buffers);
+        self.writer.start(|(writer, buffers)| {
+            let mut group = writer.next_row_group()?;
+            for buffer in buffers {
+                let mut column = group.next_column()?.context("a column is missing from the schema")?;
+                buffer.write(column.untyped())?;
+                column.close()?;
+            }
+            Ok(group.close().map(drop)?)
+        })
     }
 }
 

@@ -1,5 +1,6 @@
 //! Perfetto's protobuf: a track for each context, a slice for each call, and tracks of marks, gaps and counts.
 
+mod annotations;
 mod nesting;
 mod packets;
 mod proto;
@@ -7,13 +8,14 @@ mod proto;
 use anyhow::Result;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use self::annotations::{annotation, annotations};
 use self::nesting::Nesting;
-use self::packets::{Packets, ROOT_TRACK, annotation};
-use self::proto::{DebugAnnotation, ProcessDescriptor, ThreadDescriptor, TrackDescriptor, TrackEvent};
-use super::row::{Gap, Outcome};
+use self::packets::{Packets, ROOT_TRACK, Slice};
+use self::proto::{ProcessDescriptor, ThreadDescriptor, TrackDescriptor, TrackEvent};
+use super::row::{Frame, Gap, Outcome};
 use super::values::clean;
 use super::{Destination, Row, Run, Sink};
-use crate::model::{Call, Collection, End, Function, Note, Role, Tally, Value};
+use crate::model::{Collection, Context, Function, Note, Tally, Value};
 
 /// With more, those without open calls are forgotten, and get a new track if they come back.
 const MAX_LANES: usize = 1 << 14;
@@ -78,16 +80,15 @@ impl Perfetto {
     }
 
     #[inline]
-    fn lane(&mut self, call: &Call) -> Result<&mut Lane> {
-        let context = call.context;
+    fn lane(&mut self, context: &Context, tid: u32) -> Result<&mut Lane> {
         if self.run.lanes.get(&context.id).is_none_or(|lane| lane.is_thread && lane.name != context.name) {
-            self.describe_lane(call)?;
+            self.describe_lane(context, tid)?;
         }
         Ok(self.run.lanes.get_mut(&context.id).expect("it was just described"))
     }
 
     #[cold]
-    fn describe_lane(&mut self, &Call { context, tid, .. }: &Call) -> Result<()> {
+    fn describe_lane(&mut self, context: &Context, tid: u32) -> Result<()> {
         let pid = context.pid;
         let parent_uuid = match self.processes.get(&pid) {
             _ if pid == 0 => self.run.uuid,
@@ -134,25 +135,29 @@ impl Sink for Perfetto {
         Ok(())
     }
 
-    fn begin(&mut self, row: &Row) -> Result<()> {
-        let name_iid = self.run.names[&row.call.function.index];
-        let lane = self.lane(&row.call)?;
-        let (time_ns, uuid) = (lane.nesting.begin(row.call.start_ns), lane.uuid);
-        self.packets.event(time_ns, TrackEvent { name_iid, ..event(proto::TYPE_SLICE_BEGIN, uuid) })
+    fn begin(&mut self, context: &Context, frame: &Frame) -> Result<()> {
+        let name_iid = self.run.names[&frame.function];
+        let lane = self.lane(context, frame.tid)?;
+        let (time_ns, track_uuid) = (lane.nesting.begin(frame.start_ns), lane.uuid);
+        self.packets.slice(
+            time_ns,
+            Slice { r#type: proto::TYPE_SLICE_BEGIN, name_iid, track_uuid },
+            Vec::new(),
+        )
     }
 
     /// The values go with the end, when all are known. Perfetto adds them to the slice.
     fn call(&mut self, row: &Row) -> Result<()> {
-        let (end_ns, debug_annotations) = (row.end_ns.unwrap_or(self.run.end_ns), annotations(row));
-        let lane = self.lane(&row.call)?;
-        let uuid = lane.uuid;
-        let (time_ns, event) = if row.outcome == Outcome::Point {
-            let name_iid = self.run.names[&row.call.function.index];
-            (row.call.start_ns, TrackEvent { name_iid, ..event(proto::TYPE_INSTANT, uuid) })
-        } else {
-            (lane.nesting.end(end_ns), event(proto::TYPE_SLICE_END, uuid))
+        let end_ns = row.end_ns.unwrap_or(self.run.end_ns);
+        let lane = self.lane(row.call.context, row.call.tid)?;
+        let track_uuid = lane.uuid;
+        let (time_ns, r#type, name_iid) = match row.outcome {
+            Outcome::Point => {
+                (row.call.start_ns, proto::TYPE_INSTANT, self.run.names[&row.call.function.index])
+            }
+            _ => (lane.nesting.end(end_ns), proto::TYPE_SLICE_END, 0),
         };
-        self.packets.event(time_ns, TrackEvent { debug_annotations, ..event })
+        self.packets.slice(time_ns, Slice { r#type, name_iid, track_uuid }, annotations(row))
     }
 
     fn tally(&mut self, time_ns: u64, function: &Function, tally: Tally) -> Result<()> {
@@ -233,24 +238,4 @@ impl Sink for Perfetto {
 #[inline]
 fn event(r#type: u32, track_uuid: u64) -> TrackEvent {
     TrackEvent { r#type, track_uuid, ..Default::default() }
-}
-
-#[inline]
-fn annotations(row: &Row) -> Vec<DebugAnnotation> {
-    let (call, mut all) = (&row.call, Vec::new());
-    if !matches!(row.outcome, Outcome::Ended(End::Return) | Outcome::Point) {
-        all.push(annotation("outcome", Value::Named(0, row.outcome.name())));
-    }
-    if row.entry_lost {
-        all.push(annotation("entry_lost", Value::Bool(true)));
-    }
-    if call.values.is_empty() && call.results.is_empty() {
-        return all;
-    }
-    let others = call.values.iter().chain(call.results.iter()).filter(|field| field.role != Role::Argument);
-    all.extend(call.args().chain(others).map(|field| match field.role {
-        Role::Frame => annotation(&format!("from {}", field.name), field.value),
-        _ => annotation(field.name, field.value),
-    }));
-    all
 }

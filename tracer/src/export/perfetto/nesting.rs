@@ -40,14 +40,11 @@ impl Nesting {
         let mut begin_ns = start_ns.max(level.floor_ns);
         inner.ended.clear();
         if begin_ns <= self.latest_ns {
-            for sibling in std::mem::take(&mut level.ended) {
-                if sibling.0 <= begin_ns {
-                    begin_ns = begin_ns.max(sibling.1);
-                    level.ended.push_back(sibling);
-                } else {
-                    inner.ended.push_back(sibling);
-                }
+            let mut before = 0;
+            while let Some(&(_, end_ns)) = level.ended.get(before).filter(|sibling| sibling.0 <= begin_ns) {
+                (begin_ns, before) = (begin_ns.max(end_ns), before + 1);
             }
+            inner.ended.extend(level.ended.drain(before..));
         }
         inner.floor_ns = begin_ns;
         self.depth += 1;

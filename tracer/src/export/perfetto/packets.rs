@@ -8,8 +8,7 @@ use prost::Message;
 use super::proto::{self, DebugAnnotation, Trace, TracePacket, TrackDescriptor, TrackEvent};
 use crate::export::Destination;
 use crate::export::output::Output;
-use crate::export::values::{clean, text_of};
-use crate::model::Value;
+use crate::model::varint;
 
 /// The track that holds what is not of any process. Its packet comes first, and tells that a file is ours.
 pub const ROOT_TRACK: u64 = 1;
@@ -63,14 +62,24 @@ impl Packets {
         })
     }
 
-    #[inline]
     pub fn event(&mut self, time_ns: u64, event: TrackEvent) -> Result<()> {
-        self.write(TracePacket {
-            timestamp: Some(time_ns),
-            sequence_flags: if event.name_iid == 0 { 0 } else { proto::SEQ_NEEDS_INCREMENTAL_STATE },
-            track_event: Some(event),
-            ..Default::default()
-        })
+        self.write(packet_of(time_ns, event))
+    }
+
+    /// Begins or ends a slice, or makes an instant.
+    #[inline]
+    pub fn slice(
+        &mut self,
+        time_ns: u64,
+        slice: Slice,
+        debug_annotations: Vec<DebugAnnotation>,
+    ) -> Result<()> {
+        if !debug_annotations.is_empty() {
+            return self.event(time_ns, TrackEvent { debug_annotations, ..slice.event() });
+        }
+        self.buffer.clear();
+        slice.put(time_ns, &mut self.buffer);
+        Ok(self.output.write_all(&self.buffer)?)
     }
 
     pub fn commit(self) -> Result<()> {
@@ -86,20 +95,64 @@ impl Packets {
     }
 }
 
-pub fn annotation(name: &str, value: Value) -> DebugAnnotation {
-    let mut annotation = DebugAnnotation { name: clean(name).into_owned(), ..Default::default() };
-    match value {
-        Value::Signed(number) => annotation.int_value = Some(number),
-        Value::Bool(truth) => annotation.bool_value = Some(truth),
-        Value::Hex(number) | Value::Pointer(number) => annotation.pointer_value = Some(number),
-        // Perfetto's tables are signed, and would show a larger one as negative.
-        Value::Unsigned(number) if i64::try_from(number).is_ok() => annotation.uint_value = Some(number),
-        Value::Text(_, true) | Value::Bytes(_, true) => {
-            annotation.string_value = text_of(value).map(|text| text + "...")
+fn packet_of(time_ns: u64, event: TrackEvent) -> TracePacket {
+    TracePacket {
+        timestamp: Some(time_ns),
+        trusted_packet_sequence_id: 1,
+        sequence_flags: if event.name_iid == 0 { 0 } else { proto::SEQ_NEEDS_INCREMENTAL_STATE },
+        track_event: Some(event),
+        ..Default::default()
+    }
+}
+
+/// The event that nearly every packet holds.
+#[derive(Clone, Copy)]
+pub struct Slice {
+    pub r#type: u32,
+    /// 0 for an end.
+    pub name_iid: u64,
+    pub track_uuid: u64,
+}
+
+impl Slice {
+    fn event(self) -> TrackEvent {
+        let Self { r#type, name_iid, track_uuid } = self;
+        TrackEvent { r#type, name_iid, track_uuid, ..Default::default() }
+    }
+
+    /// Writes the bytes that prost would, several times as fast. Both lengths always fit in a byte.
+    #[inline]
+    fn put(self, time_ns: u64, out: &mut Vec<u8>) {
+        const NESTED: u8 = 2;
+        out.extend_from_slice(&[1 << 3 | NESTED, 0, 8 << 3]);
+        varint::put(out, time_ns);
+        out.extend_from_slice(&[10 << 3, 1, 11 << 3 | NESTED, 0, 9 << 3, self.r#type as u8]);
+        let event_start = out.len() - 2;
+        if self.name_iid != 0 {
+            out.push(10 << 3);
+            varint::put(out, self.name_iid);
         }
-        _ => {
-            annotation.string_value = text_of(value).or_else(|| Some(clean(&value.to_string()).into_owned()))
+        out.push(11 << 3);
+        varint::put(out, self.track_uuid);
+        out[event_start - 1] = (out.len() - event_start) as u8;
+        if self.name_iid != 0 {
+            out.extend_from_slice(&[13 << 3, proto::SEQ_NEEDS_INCREMENTAL_STATE as u8]);
+        }
+        out[1] = (out.len() - 2) as u8;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded(256))]
+        #[test]
+        fn a_slice_is_written_as_prost_writes_it(time_ns: u64, r#type in 1..4u32, id in 1..u64::MAX, shift in 0..64, is_named: bool) {
+            let (slice, mut bytes) = (Slice { r#type, name_iid: id * u64::from(is_named), track_uuid: id >> shift | 1 }, Vec::new());
+            slice.put(time_ns >> shift, &mut bytes);
+            assert_eq!(bytes, Trace { packet: packet_of(time_ns >> shift, slice.event()) }.encode_to_vec());
         }
     }
-    annotation
 }
