@@ -53,7 +53,8 @@ fn both_databases_agree_with_report_and_rm_deletes_what_it_is_told() {
 
 #[test]
 fn postgres_is_found_by_its_variables_and_takes_many_exports_at_once() {
-    let (sandbox, server) = (shop::recorded("2000"), Server::start());
+    // More than one transaction takes.
+    let (sandbox, server) = (shop::recorded("120000"), Server::start());
     let export = |password: &str| {
         let mut command = sandbox.command("tracer export --format PostgreSQL");
         let variables =
@@ -67,7 +68,7 @@ fn postgres_is_found_by_its_variables_and_takes_many_exports_at_once() {
     assert!(!absent.stderr.contains(PASSWORD));
     sandbox.tracer(&format!("export -o {}?sslmode=require", server.url())).failed(1, &["TLS"]);
     let database = Database::Postgres(server);
-    assert_eq!((database.count("collections"), database.count("calls")), (1, 6000));
+    assert_eq!((database.count("collections"), database.count("calls")), (1, 360_000));
 }
 
 #[test]

@@ -15,8 +15,9 @@ fn three_hosts_are_queried_as_one() {
     for (trace, host, orders) in [("a", "web-1", 10), ("b", "web-2", 200), ("c", "../it's=db", 50_000)] {
         let mut record = sandbox.command("unshare --uts sh -c");
         record.args([r#"echo "$0" > /proc/sys/kernel/hostname && exec "$@""#, host]);
-        let tracer =
-            sandbox.command(&format!("tracer -o {trace} --name shop {PROBES} -- ./shop deep {orders}"));
+        let tracer = sandbox.command(&format!(
+            "tracer -o {trace} --name shop --ring-size 64M {PROBES} -- ./shop deep {orders}"
+        ));
         Finished::of(record.arg(tracer.get_program()).args(tracer.get_args())).succeeded();
     }
     sandbox.tracer("export a --format parquet -o fleet").succeeded();

@@ -29,7 +29,8 @@ pub fn sandbox() -> Sandbox {
 /// With a finished trace of these commands in `tracer.data`.
 pub fn recorded(commands: &str) -> Sandbox {
     let sandbox = sandbox();
-    sandbox.tracer(&format!("{PROBES} -- ./shop {commands}")).succeeded();
+    // The ring holds all of the largest, so that none is lost however busy the machine is.
+    sandbox.tracer(&format!("--ring-size 64M {PROBES} -- ./shop {commands}")).succeeded();
     sandbox
 }
 

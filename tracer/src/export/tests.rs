@@ -181,4 +181,9 @@ fn an_events_table_follows_its_definition() {
         column("SELECT details FROM calls WHERE details NOT NULL ORDER BY collection_id"),
         [r#"{"truncated":["data"]}"#, r#"{"unreadable":{"pid":"unmapped"}}"#]
     );
+    database.execute("DROP TABLE event_shop_buy", &[]).unwrap();
+    drop(database);
+    export_event(&path, 4, "shop._.buy", &first[1..2]);
+    let again = Sqlite::open(&path).unwrap().query("SELECT '' || pid_2 FROM event_shop_buy", &[]).unwrap();
+    assert_eq!(again, [["-1"]]);
 }

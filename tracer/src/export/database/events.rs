@@ -39,7 +39,7 @@ pub fn table_of(database: &mut dyn Database, function: &Function) -> Result<Tabl
         return Ok(table);
     }
     // Only now, because other exports must wait for the end of this transaction.
-    database.lock(schema::LOCK)?;
+    database.lock_tables()?;
     Ok(look_up(database, function, true)?.expect("what was missing has been made"))
 }
 
@@ -47,17 +47,25 @@ fn look_up(database: &mut dyn Database, function: &Function, may_make: bool) -> 
     let product = Cell::text(function.product.as_deref().unwrap_or_default());
     let event = [product.clone(), Cell::text(&function.name)];
     let sql = "SELECT CAST(id AS TEXT), table_name FROM events WHERE product = $1 AND name = $2";
-    let (id, mut table) = match database.query(sql, &event)?.first() {
-        Some(row) => (Cell::Integer(row[0].parse()?), Table::of_collection(&row[1], 2, &OWN_COLUMNS)),
-        None if !may_make => return Ok(None),
+    let (known, present) = (database.query(sql, &event)?.pop(), database.table_names()?);
+    let is_present = known.as_ref().is_some_and(|row| present.contains(&row[1]));
+    if !is_present && !may_make {
+        return Ok(None);
+    }
+    let (id, name) = match known {
+        Some(row) => (Cell::Integer(row[0].parse()?), row[1].clone()),
         None => {
-            let name =
-                identifier(&format!("event_{}", function.name.replace("._.", ".")), &database.table_names()?);
-            let table = Table::of_collection(&name, 2, &OWN_COLUMNS);
-            table.create_large(database)?;
-            (register(database, &schema::events(), &[&event[..], &[name.into()]].concat())?, table)
+            let taken = [present, database.query("SELECT table_name FROM events", &[])?.concat()].concat();
+            let name = identifier(&format!("event_{}", function.name.replace("._.", ".")), &taken);
+            (register(database, &schema::events(), &[&event[..], &[name.as_str().into()]].concat())?, name)
         }
     };
+    let mut table = Table::of_collection(&name, 2, &OWN_COLUMNS);
+    if !is_present {
+        // If it was dropped, its columns went with it.
+        database.execute("DELETE FROM event_items WHERE event_id = $1", std::slice::from_ref(&id))?;
+        table.create_large(database)?;
+    }
     for Item { name, kind } in &function.items {
         let (kind_name, column_type) = describe(*kind);
         let item = [product.clone(), Cell::text(name), kind_name.into()];

@@ -161,7 +161,7 @@ impl Sink for Loader {
         let database = self.database.get()?;
         let key = [Cell::text(&collection.name), Cell::text(&collection.host), collection.start_ns.into()];
         if !self.is_full {
-            database.lock(collection.start_ns as i64)?;
+            database.take_turn(collection.start_ns)?;
             let sql = "SELECT CAST(id AS TEXT), position FROM collections \
                        WHERE name = $1 AND host = $2 AND start_ns = $3 AND kind = 'partial'";
             if let Some(row) = database.query(sql, &key)?.first() {

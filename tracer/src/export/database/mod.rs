@@ -38,8 +38,15 @@ pub trait Database: Send {
 
     fn commit(&mut self) -> Result<()>;
 
-    /// Waits until no other transaction can change what this key stands for, before this one ends.
-    fn lock(&mut self, key: i64) -> Result<()>;
+    /// Waits until no other export can make or change tables, before this transaction ends.
+    fn lock_tables(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Waits until no other export is loading the run that began at this time, and gives up the last turn taken.
+    fn take_turn(&mut self, _start_ns: u64) -> Result<()> {
+        Ok(())
+    }
 
     /// The names of the tables and views where ours are made.
     fn table_names(&mut self) -> Result<Vec<String>>;

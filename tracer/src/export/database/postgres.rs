@@ -16,6 +16,8 @@ use crate::export::cell::{Cell, Type};
 
 /// Rows are sent in pieces of this size, so that the server works on one while the next is made.
 const PIECE_SIZE: usize = 1 << 16;
+/// The key of an advisory lock: `tracer` in ASCII.
+const TABLES_LOCK: u64 = 0x7472_6163_6572;
 
 pub struct Postgres {
     client: Client,
@@ -139,8 +141,13 @@ impl Database for Postgres {
         self.execute("COMMIT", &[]).map(drop)
     }
 
-    fn lock(&mut self, key: i64) -> Result<()> {
-        self.execute("SELECT pg_advisory_xact_lock($1::bigint)", &[Cell::Integer(key)]).map(drop)
+    fn lock_tables(&mut self) -> Result<()> {
+        self.execute("SELECT pg_advisory_xact_lock($1::bigint)", &[TABLES_LOCK.into()]).map(drop)
+    }
+
+    fn take_turn(&mut self, start_ns: u64) -> Result<()> {
+        self.execute("SELECT pg_advisory_unlock_all()", &[])?;
+        self.execute("SELECT pg_advisory_lock($1::bigint)", &[start_ns.into()]).map(drop)
     }
 
     fn table_names(&mut self) -> Result<Vec<String>> {

@@ -8,8 +8,6 @@ use crate::export::cell::{CALL_COLUMNS, Cell, Column, Type};
 
 /// A version that changes the tables must raise this, and bring older databases up to date in [`prepare`].
 const VERSION: u32 = 1;
-/// The key of the lock that is taken to change tables: `tracer` in ASCII.
-pub const LOCK: i64 = 0x7472_6163_6572;
 
 pub struct Table {
     pub name: String,
@@ -200,7 +198,7 @@ pub fn prepare(database: &mut dyn Database) -> Result<()> {
     if is_present(database)? {
         return Ok(());
     }
-    database.lock(LOCK)?;
+    database.lock_tables()?;
     // Another export may have made them while this one waited.
     if is_present(database)? {
         return Ok(());

@@ -186,11 +186,6 @@ impl Database for Sqlite {
         self.execute("COMMIT", &[]).map(drop)
     }
 
-    /// A transaction has the whole file already.
-    fn lock(&mut self, _: i64) -> Result<()> {
-        Ok(())
-    }
-
     fn table_names(&mut self) -> Result<Vec<String>> {
         Ok(self.query("SELECT name FROM sqlite_schema WHERE type IN ('table', 'view')", &[])?.concat())
     }

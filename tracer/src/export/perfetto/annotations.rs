@@ -3,7 +3,7 @@
 use super::proto::DebugAnnotation;
 use crate::export::row::{Outcome, Row};
 use crate::export::values::{clean, text_of};
-use crate::model::{End, Role, Value};
+use crate::model::{End, Field, Role, Value};
 
 #[inline]
 pub fn annotations(row: &Row) -> Vec<DebugAnnotation> {
@@ -17,11 +17,14 @@ pub fn annotations(row: &Row) -> Vec<DebugAnnotation> {
     if call.values.is_empty() && call.results.is_empty() {
         return all;
     }
-    let others = call.values.iter().chain(call.results.iter()).filter(|field| field.role != Role::Argument);
-    all.extend(call.args().chain(others).map(|field| match field.role {
-        Role::Frame => annotation(&format!("from {}", field.name), field.value),
-        _ => annotation(field.name, field.value),
-    }));
+    let others = call.values.iter().chain(call.results.iter());
+    let others = others.filter(|field| !matches!(field.role, Role::Argument | Role::Frame));
+    all.extend(call.args().chain(others).map(|field| annotation(field.name, field.value)));
+    let frame = |frame: Field| Some(format!("{} ({})", frame.name, text_of(frame.value)?));
+    let stack: Vec<String> = call.values.of(Role::Frame).filter_map(frame).collect();
+    if !stack.is_empty() {
+        all.push(annotation("stack", Value::Named(0, &stack.join("\n"))));
+    }
     all
 }
 
