@@ -16,16 +16,17 @@
 //! # Ok::<(), tracer::Error>(())
 //! ```
 //!
+//! To look for a pattern without being misled by what the trace lacks, implement [`Analyzer`].
+//!
 //! Without the default `record` feature the crate is this reader alone.
 
 #![warn(missing_docs)]
 
+mod analyze;
 mod format;
 mod model;
 mod store;
 
-#[cfg(feature = "record")]
-mod analyze;
 #[cfg(feature = "record")]
 #[doc(hidden)]
 pub mod cli;
@@ -44,6 +45,7 @@ mod symbols;
 #[cfg(feature = "record")]
 mod text;
 
+pub use analyze::{Analyzer, Coverage, Finding, Place, analyze};
 pub use model::{
     Call, Collection, Consumer, Context, End, Event, Exit, Field, Function, GapCause, Item, ItemKind, Metric,
     MetricKind, Mode, Note, Product, Role, Settings, Steering, Tally, Value, Values,

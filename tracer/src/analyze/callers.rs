@@ -24,9 +24,12 @@ pub struct CallerRow {
     pub total_ns: u64,
 }
 
+/// A symbol, and where in it the call is.
+type Frame = (String, Option<String>);
+
 #[derive(Default)]
 pub struct Callers {
-    rows: HashMap<(String, Vec<(String, Option<String>)>), CallerRow>,
+    rows: HashMap<(String, Vec<Frame>), CallerRow>,
 }
 
 impl Callers {

@@ -6,7 +6,12 @@ use std::ops::ControlFlow;
 use hdrhistogram::Histogram;
 use serde::Serialize;
 
-use crate::model::{Call, Consumer, End, Event, Exit, Function, GapCause, Mode, Note, Tally};
+use super::Coverage;
+use super::view::Attribute;
+use crate::model::{Call, Consumer, End, Event, Exit, Function, GapCause, Mode, Note, Tally, Values};
+
+/// Further values of an attribute are counted together.
+const MAX_GROUPS: usize = 10_000;
 
 /// One line of the report.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -52,7 +57,9 @@ struct Sums {
 
 /// What is known of one function in one run.
 struct Member {
-    row: usize,
+    name: String,
+    /// None if the rows go by something else than the function.
+    row: Option<usize>,
     recorded: u64,
     tally: Tally,
 }
@@ -60,6 +67,9 @@ struct Member {
 /// Overloads, and the same function in several runs or traces, add up in one row.
 #[derive(Default)]
 pub struct Statistics {
+    by: Attribute,
+    /// That of the trace being read.
+    host: String,
     sums: Vec<Sums>,
     rows_by_name: HashMap<(String, String, String), usize>,
     /// By the function's index in the trace being read.
@@ -74,13 +84,7 @@ impl Consumer for Statistics {
     #[inline]
     fn event(&mut self, event: &Event) -> ControlFlow<()> {
         match event {
-            Event::Enter(call) => self.member(call.function).recorded += 1,
-            Event::Point(call) => {
-                let member = self.member(call.function);
-                member.recorded += 1;
-                let row = member.row;
-                self.sums[row].row.count_error(call.error().is_some());
-            }
+            Event::Enter(call) | Event::Point(call) => self.count(call, matches!(event, Event::Point(_))),
             Event::Note(_, Note::Disabled { name, strategy })
             | Event::Reminder(_, Note::Disabled { name, strategy }) => {
                 self.disablers.insert(name.clone(), strategy.clone());
@@ -96,9 +100,29 @@ impl Consumer for Statistics {
 }
 
 impl Statistics {
+    /// With a row for each value of an attribute.
+    pub fn by(by: Attribute) -> Self {
+        Self { by, ..Self::default() }
+    }
+
+    pub fn begin_trace(&mut self, host: &str) {
+        host.clone_into(&mut self.host);
+    }
+
+    /// For a part of a trace, to which the counts of the whole do not apply: says which numbers are lower bounds.
+    pub fn mark_partial(&mut self, coverage: &Coverage, has_gap: bool) {
+        let partial =
+            self.members.iter().flatten().filter(|member| has_gap || !coverage.is_whole_name(&member.name));
+        let rows: Option<Vec<usize>> = partial.map(|member| member.row).collect();
+        rows.unwrap_or_else(|| (0..self.sums.len()).collect())
+            .into_iter()
+            .for_each(|row| self.sums[row].row.estimated = true);
+    }
+
     /// Call it after each trace. The counts of one that was cut off lag behind its events.
     pub fn end_trace(&mut self, is_complete: bool) {
-        for Member { row, recorded, tally } in self.members.drain(..).flatten() {
+        for Member { name, row, recorded, tally } in self.members.drain(..).flatten() {
+            let Some(row) = row else { continue };
             let row = &mut self.sums[row].row;
             row.recorded += recorded;
             row.calls = row
@@ -109,9 +133,9 @@ impl Statistics {
                 || self.has_blind_spans
                 || (!is_complete && (tally.counted > recorded || tally.interval > 1));
             row.hotspot |= tally.hotspot;
-            if tally.mode == Mode::Disabled {
+            if tally.mode == Mode::Disabled && self.by == Attribute::Function {
                 row.disabled_by =
-                    Some(self.disablers.get(&row.name).map_or("metering", String::as_str).to_owned());
+                    Some(self.disablers.get(&name).map_or("metering", String::as_str).to_owned());
             }
             row.biased |= tally.throttled
                 || (tally.metered && tally.counted > recorded)
@@ -130,13 +154,67 @@ impl Statistics {
     }
 
     #[inline]
-    fn time(&mut self, call: &Call, exit: &Exit) {
-        let row = self.member(call.function).row;
-        let Sums { row, durations } = &mut self.sums[row];
-        // The outermost call of a recursion holds the time of the others.
-        if !call.outer.iter().any(|outer| outer.function == call.function.index) {
-            row.total_ns = row.total_ns.saturating_add(exit.duration_ns);
+    fn count(&mut self, call: &Call, is_over: bool) {
+        let member = self.member(call.function);
+        member.recorded += 1;
+        let row = member.row.or_else(|| self.count_in_group(call));
+        if let Some(row) = row.filter(|_| is_over) {
+            self.sums[row].row.count_error(call.error().is_some());
         }
+    }
+
+    fn count_in_group(&mut self, call: &Call) -> Option<usize> {
+        let row = self.group(call)?;
+        let own = &mut self.sums[row].row;
+        (own.recorded, own.calls) = (own.recorded + 1, own.calls + 1);
+        Some(row)
+    }
+
+    /// The row of a call's thread, process, host or item.
+    fn group(&mut self, call: &Call) -> Option<usize> {
+        let value = self.by.of(call, &self.host)?.into_owned();
+        let is_local = matches!(self.by, Attribute::Thread | Attribute::Process);
+        let mut key = (value, String::new(), if is_local { self.host.clone() } else { String::new() });
+        if self.sums.len() >= MAX_GROUPS && !self.rows_by_name.contains_key(&key) {
+            key = ("(others)".to_owned(), String::new(), String::new());
+        }
+        let row = self.row(key, call.function);
+        let symbol = &mut self.sums[row].row.symbol;
+        if self.by == Attribute::Thread || (is_local && (symbol.is_empty() || call.tid == call.context.pid)) {
+            symbol.clone_from(&call.context.name);
+        }
+        Some(row)
+    }
+
+    /// The time that a call adds to its row's total: none if a call around it holds that time already.
+    #[inline]
+    fn added_ns(&self, call: &Call, exit: &Exit, row: usize) -> u64 {
+        let is_nested = match &self.by {
+            Attribute::Thread | Attribute::Process | Attribute::Host => return exit.self_ns,
+            Attribute::Error => false,
+            Attribute::Item(name) => {
+                let own = call.get(name);
+                call.callers_values().flat_map(Values::iter).any(|field| field.name == name && Some(field.value) == own)
+            }
+            Attribute::Function => call.outer.iter().any(|outer| outer.function == call.function.index),
+            _ => call.outer.iter().any(|outer| {
+                matches!(self.members.get(outer.function as usize), Some(Some(member)) if member.row == Some(row))
+            }),
+        };
+        if is_nested { 0 } else { exit.duration_ns }
+    }
+
+    #[inline]
+    fn time(&mut self, call: &Call, exit: &Exit) {
+        let row = self.member(call.function).row.or_else(|| {
+            // What only the exit tells, such as the result, was not counted at the entry.
+            let is_counted = self.by.of(&call.at_entry(), &self.host).is_some();
+            if is_counted { self.group(&call.at_entry()) } else { self.count_in_group(call) }
+        });
+        let Some(row) = row else { return };
+        let added_ns = self.added_ns(call, exit, row);
+        let Sums { row, durations } = &mut self.sums[row];
+        row.total_ns = row.total_ns.saturating_add(added_ns);
         row.self_ns = row.self_ns.saturating_add(exit.self_ns);
         row.max_ns = row.max_ns.max(exit.duration_ns);
         row.unwound += u64::from(exit.end == End::Unwind);
@@ -155,17 +233,27 @@ impl Statistics {
 
     #[cold]
     fn add_member(&mut self, function: &Function) {
-        let Function { name, symbol, object, .. } = function.clone();
-        let row =
-            *self.rows_by_name.entry((name.clone(), symbol.clone(), object.clone())).or_insert_with(|| {
-                let durations = Histogram::new(2).expect("two significant digits are allowed");
-                self.sums.push(Sums { row: Row { name, symbol, object, ..Row::default() }, durations });
-                self.sums.len() - 1
-            });
+        let key = match self.by {
+            Attribute::Function => {
+                Some((function.name.clone(), function.symbol.clone(), function.object.clone()))
+            }
+            _ => self.by.of_function(function).map(|name| (name.to_owned(), String::new(), String::new())),
+        };
+        let (name, row) = (function.name.clone(), key.map(|key| self.row(key, function)));
+        self.members.resize_with(self.members.len().max(function.index() + 1), || None);
+        self.members[function.index()] = Some(Member { name, row, recorded: 0, tally: Tally::default() });
+    }
+
+    fn row(&mut self, key: (String, String, String), function: &Function) -> usize {
+        let row = *self.rows_by_name.entry(key).or_insert_with_key(|key| {
+            let ((name, symbol, object), durations) =
+                (key.clone(), Histogram::new(2).expect("two significant digits are allowed"));
+            self.sums.push(Sums { row: Row { name, symbol, object, ..Row::default() }, durations });
+            self.sums.len() - 1
+        });
         let own = &mut self.sums[row].row;
         own.errors = own.errors.or(function.error_rule.as_ref().map(|_| 0));
         own.biased |= function.when.is_some();
-        self.members.resize_with(self.members.len().max(function.index() + 1), || None);
-        self.members[function.index()] = Some(Member { row, recorded: 0, tally: Tally::default() });
+        row
     }
 }

@@ -1,32 +1,28 @@
 //! `tracer report --callers`
 
-use std::ops::ControlFlow;
-
 use anyhow::Result;
 
 use super::output::{print_json, print_table};
-use super::reading::{Traces, View, read};
+use super::reading::{Focus, read};
+use crate::analyze::message::call_of;
 use crate::analyze::{CallerRow, Callers};
 use crate::model::Event;
 use crate::spec::Pattern;
 use crate::text::{duration, grouped, say};
 
-pub fn run(traces: &Traces, view: &View, pattern: &Pattern) -> Result<()> {
+pub fn run(focuses: &[Focus], pattern: &Pattern, json: bool) -> Result<()> {
     let mut callers = Callers::default();
-    for mut trace in traces.open()? {
-        let mut sieve = view.sieve();
-        read(&mut trace, &mut |event: &Event| {
-            if sieve.passes(event)
-                && let Event::Enter(call) | Event::Point(call) | Event::Exit(call, _) = event
-                && pattern.matches(&call.function.name)
-            {
+    for focus in focuses {
+        let mut sifter = focus.sifter();
+        let add = |event: &Event| {
+            if call_of(event).is_some_and(|call| pattern.matches(&call.function.name)) {
                 callers.add(event);
             }
-            ControlFlow::Continue(())
-        })?;
+        };
+        read(&mut focus.open("reading")?, &mut sifter.before(add))?;
     }
     let rows = callers.rows();
-    if traces.json {
+    if json {
         return Ok(print_json(&serde_json::json!({ "callers": rows }))?);
     }
     if rows.is_empty() {

@@ -1,6 +1,6 @@
 //! Standard output: tables and JSON.
 
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::time::{Duration, UNIX_EPOCH};
 
 use serde::Serialize;
@@ -72,6 +72,17 @@ pub fn print_fields<'a>(fields: impl IntoIterator<Item = (&'a str, String)>) -> 
 /// RFC 3339, in UTC.
 pub fn timestamp(time_ns: u64) -> String {
     humantime::format_rfc3339_nanos(UNIX_EPOCH + Duration::from_nanos(time_ns)).to_string()
+}
+
+/// The time of day in UTC, to the microsecond.
+pub fn clock(time_ns: u64) -> String {
+    timestamp(time_ns)[11..26].to_owned()
+}
+
+/// Whether standard output is a terminal that takes colours, and the user has not asked for none.
+pub fn is_styled() -> bool {
+    let is_unwanted = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
+    io::stdout().is_terminal() && !is_unwanted && std::env::var_os("TERM").is_none_or(|name| name != "dumb")
 }
 
 pub fn size(bytes: u64) -> String {

@@ -1,19 +1,25 @@
 //! `tracer print`
 
+mod fold;
+mod groups;
+mod json;
+
 use std::io::{self, Write};
 use std::ops::ControlFlow;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use serde::Serialize;
 
+use self::groups::Groups;
 use super::Usage;
-use super::output::{stdout, write_json};
+use super::output::stdout;
 use super::preview::Preview;
-use super::reading::{Traces, View};
+use super::reading::{Focus, Layout, Sections, Selection, Sieve, Traces, Window};
 use super::tree::Tree;
-use super::values::JsonFields;
-use crate::model::{Call, End, Event, Exit, Mode, Note};
+use crate::analyze::message::call_of;
+use crate::analyze::view::{Attribute, Moment};
+use crate::model::Event;
+use crate::store::Trace;
 use crate::text::warn;
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(200);
@@ -23,10 +29,23 @@ pub struct Arguments {
     #[command(flatten)]
     traces: Traces,
     /// Go on printing until the collection ends
-    #[arg(short, long)]
+    #[arg(short, long, conflicts_with_all = ["by", "between", "fold", "around"])]
     follow: bool,
+    /// Show each thread by itself, and a sequence of calls that repeats only once, with a count
+    #[arg(long, conflicts_with_all = ["json", "by", "between"])]
+    fold: bool,
     #[command(flatten)]
-    view: View,
+    selection: Selection,
+    #[command(flatten)]
+    window: Window,
+    /// Only the events next to this moment
+    #[arg(long, value_name = "MOMENT", allow_hyphen_values = true)]
+    around: Option<Moment>,
+    /// How many events --around shows on either side
+    #[arg(short = 'C', long, value_name = "N", default_value = "20", requires = "around")]
+    context: u16,
+    #[command(flatten)]
+    layout: Layout,
     #[command(flatten)]
     preview: Preview,
 }
@@ -35,152 +54,100 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     if arguments.follow && arguments.traces.paths.len() > 1 {
         bail!(Usage("--follow takes one trace".to_owned()));
     }
-    let mut out = stdout();
-    for mut trace in arguments.traces.open()? {
-        let (mut sieve, mut tree, mut warned) = (arguments.view.sieve(), Tree::default(), 0);
-        let mut chain = arguments.preview.chain()?;
-        loop {
-            // Asked before the last look, so that nothing written in between is missed.
-            let goes_on = arguments.follow && trace.is_live();
-            if arguments.follow {
-                trace.refresh()?;
-            }
-            let mut written = Ok(());
-            let summary = trace.read(&mut chain.before(&mut |event: &Event| {
-                if sieve.passes(event) {
-                    written = if arguments.traces.json {
-                        write_event(&mut out, event)
-                    } else {
-                        tree.write(&mut out, event, &mut sieve)
-                    };
-                }
-                if written.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-            }))?;
-            written?;
-            tree.flush(&mut out)?;
-            out.flush()?;
-            summary.warnings[std::mem::replace(&mut warned, summary.warnings.len())..].iter().for_each(warn);
-            if !goes_on {
-                break;
-            }
-            std::thread::sleep(FOLLOW_INTERVAL);
+    if arguments.traces.json && arguments.layout.by.is_some() && arguments.layout.deltas().is_none() {
+        bail!(Usage(
+            "--by arranges text, and JSON is in time order\n  use --where, or `tracer report --by`"
+                .to_owned()
+        ));
+    }
+    for mut focus in arguments.selection.focus_all(&arguments.traces.paths, &arguments.window)? {
+        if let Some(moment) = &arguments.around {
+            focus.narrow_around(moment, arguments.context.into())?;
         }
-        chain.say_savings();
+        match arguments.layout.deltas() {
+            Some(deltas) => super::report::deltas::run(&focus, deltas, arguments.traces.json, true)?,
+            None => print(arguments, &focus)?,
+        }
     }
     Ok(())
 }
 
-#[derive(Serialize)]
-struct CallLine<'a, T> {
-    kind: &'static str,
-    time_ns: u64,
-    pid: u32,
-    tid: u32,
-    name: &'a str,
-    depth: usize,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    ns_pid: Option<u32>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    fiber: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    file: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    line: Option<u32>,
-    #[serde(flatten)]
-    rest: T,
-}
-
-fn write_call(
-    out: &mut impl Write,
-    kind: &'static str,
-    time_ns: u64,
-    call: &Call,
-    rest: impl Serialize,
-) -> io::Result<()> {
-    let (function, context) = (call.function, call.context);
-    let (pid, ns_pid, fiber, file, line) =
-        (context.pid, context.ns_pid, context.fiber, function.file.as_deref(), function.line);
-    write_json(
-        out,
-        &CallLine {
-            kind,
-            time_ns,
-            pid,
-            tid: call.tid,
-            name: &function.name,
-            depth: call.depth(),
-            ns_pid,
-            fiber,
-            file,
-            line,
-            rest,
-        },
-    )
-}
-
-fn write_event(out: &mut impl Write, event: &Event) -> io::Result<()> {
-    #[derive(Serialize)]
-    struct Start<'a> {
-        #[serde(skip_serializing_if = "Option::is_none")]
-        start_ns: Option<u64>,
-        #[serde(flatten)]
-        values: JsonFields<'a>,
-    }
-    #[derive(Serialize)]
-    struct Finish<'a> {
-        duration_ns: u64,
-        probe_ns: u64,
-        end: End,
-        #[serde(flatten)]
-        values: JsonFields<'a>,
-    }
-    let mut start = |kind, call: &Call| {
-        let start_ns = (kind == "open" || call.late.is_some()).then_some(call.start_ns);
-        write_call(
-            out,
-            kind,
-            event.time_ns(),
-            call,
-            Start { start_ns, values: JsonFields { call, is_exit: false } },
-        )
+fn print(arguments: &Arguments, focus: &Focus) -> Result<()> {
+    let (mut trace, mut sifter, mut warned) = (Trace::open(&focus.path)?, focus.sifter(), 0);
+    let (layout, mut chain) = (&arguments.layout, arguments.preview.chain()?);
+    let by = layout.by.clone().or(arguments.fold.then_some(Attribute::Thread));
+    let mut printer = Printer {
+        out: stdout(),
+        is_json: arguments.traces.json,
+        tree: Tree::new(layout.background()),
+        groups: by.map(|by| Groups::new(by, &focus.host, arguments.fold, layout.background())),
+        sections: layout.sections(None),
     };
-    match *event {
-        Event::Enter(call) => start("enter", &call),
-        Event::Point(call) => start("point", &call),
-        Event::Open(call, _) => start("open", &call),
-        Event::Exit(call, Exit { time_ns, end, probe_ns, duration_ns, .. }) => write_call(
-            out,
-            if end.is_seen() { "exit" } else { "abandoned" },
-            time_ns,
-            &call,
-            Finish { duration_ns, probe_ns, end, values: JsonFields { call: &call, is_exit: true } },
-        ),
-        Event::Tally(time_ns, function, tally)
-            if tally.changed && tally.throttled && !matches!(tally.mode, Mode::Excluded | Mode::Disabled) =>
-        {
-            let line = serde_json::json!({ "kind": "throttle", "name": function.name, "mode": tally.mode, "interval": tally.interval });
-            write_other(out, time_ns, line)
+    loop {
+        // Asked before the last look, so that nothing written in between is missed.
+        let mut goes_on = arguments.follow && trace.is_live();
+        if arguments.follow {
+            trace.refresh()?;
         }
-        Event::Note(time_ns, note) if *note != Note::Unknown => {
-            write_other(out, time_ns, serde_json::to_value(note)?)
+        let mut written = Ok(());
+        let summary = trace.read(&mut chain.before(&mut |event: &Event| {
+            let is_past = event.time_ns() > *focus.span.end();
+            goes_on &= !is_past;
+            if !is_past && (event.time_ns() >= *focus.span.start() || !matches!(event, Event::Tally(..))) {
+                sifter.feed(event, &mut |event, sieve| {
+                    if written.is_ok() {
+                        written = printer.write(event, sieve);
+                    }
+                });
+            }
+            if written.is_ok() && !is_past { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        }))?;
+        written?;
+        printer.flush()?;
+        summary.warnings[std::mem::replace(&mut warned, summary.warnings.len())..].iter().for_each(warn);
+        if !goes_on {
+            break;
         }
-        _ => Ok(()),
+        std::thread::sleep(FOLLOW_INTERVAL);
     }
+    chain.say_savings();
+    Ok(())
 }
 
-/// Every line has the same five fields, so that a script need not look before it reads them.
-fn write_other(out: &mut impl Write, time_ns: u64, mut line: serde_json::Value) -> io::Result<()> {
-    let name = ["text", "path", "cause", "condition", "kind"]
-        .iter()
-        .find_map(|field| line.get(field))
-        .cloned()
-        .unwrap_or_default();
-    if let Some(fields) = line.as_object_mut() {
-        for (field, default) in
-            [("time_ns", time_ns.into()), ("pid", 0.into()), ("tid", 0.into()), ("name", name)]
-        {
-            fields.entry(field).or_insert(default);
+struct Printer<'a, W> {
+    out: W,
+    is_json: bool,
+    /// With groups, it has only what is no call.
+    tree: Tree,
+    groups: Option<Groups<'a>>,
+    sections: Option<Sections>,
+}
+
+impl<W: Write> Printer<'_, W> {
+    fn write(&mut self, event: &Event, sieve: &mut Sieve) -> io::Result<()> {
+        let begun = self
+            .sections
+            .as_mut()
+            .and_then(|sections| sections.advance(event).and_then(|_| sections.current.clone()));
+        if let Some(section) = begun {
+            self.groups.iter_mut().try_for_each(|groups| groups.flush(&mut self.out))?;
+            let line =
+                serde_json::json!({ "kind": "anchor", "name": section.anchor, "region": section.region });
+            match self.is_json {
+                true => json::write_other(&mut self.out, section.from_ns, line)?,
+                false => self.tree.aside(&mut self.out, section.from_ns, &section.title())?,
+            }
+        }
+        match &mut self.groups {
+            _ if self.is_json => json::write_event(&mut self.out, event),
+            Some(groups) if call_of(event).is_some() => groups.add(&mut self.out, event, sieve),
+            _ => self.tree.write(&mut self.out, event, sieve),
         }
     }
-    write_json(out, &line)
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.tree.flush(&mut self.out)?;
+        self.groups.iter_mut().try_for_each(|groups| groups.flush(&mut self.out))?;
+        self.out.flush()
+    }
 }

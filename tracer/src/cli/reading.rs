@@ -1,9 +1,14 @@
 //! The options that the verbs that read traces share.
 
+mod focus;
+mod layout;
+
 use std::path::PathBuf;
 
 use anyhow::Result;
 
+pub use self::focus::{Focus, Range, Selection, Window};
+pub use self::layout::{Layout, Section, Sections};
 use crate::model::{Consumer, Event, Function};
 use crate::spec::{Filters, Pattern};
 use crate::store::{Summary, Trace};
@@ -84,6 +89,7 @@ impl Sieve {
         self.is_open || self.judge(event)
     }
 
+    #[inline]
     pub fn shows(&mut self, function: &Function) -> bool {
         self.verdicts.resize(self.verdicts.len().max(function.index() + 1), None);
         *self.verdicts[function.index()].get_or_insert_with(|| self.filters.pass(&function.name))

@@ -1,17 +1,21 @@
 //! `tracer report`
 
+pub mod deltas;
+
 use std::cmp::Reverse;
-use std::ops::ControlFlow;
+use std::io::Write;
+use std::time::Duration;
 
 use anyhow::Result;
 
-use super::output::{print_json, print_table};
+use super::output::{clock, print_json, print_table};
 use super::preview::Preview;
-use super::reading::{Traces, View, read};
-use crate::analyze::{Row, Statistics};
-use crate::model::{Consumer, Event, Tally};
-use crate::spec::Pattern;
-use crate::text::{counted, duration, grouped, say};
+use super::reading::{Focus, Layout, Section, Selection, Traces, Window};
+use crate::analyze::view::Attribute;
+use crate::analyze::{Coverage, Row, Statistics};
+use crate::model::{Consumer, Event, Note, Tally};
+use crate::spec::{Pattern, units};
+use crate::text::{counted, duration, escape, grouped, say, warn};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Sort {
@@ -33,74 +37,169 @@ pub struct Arguments {
     #[arg(long, value_enum, default_value = "total", ignore_case = true)]
     sort: Sort,
     /// Rank the places that matching functions are called from
-    #[arg(long, value_name = "PATTERN", conflicts_with = "emit_def")]
+    #[arg(long, value_name = "PATTERN", conflicts_with_all = ["emit_def", "by", "anchor", "between", "interval"])]
     callers: Option<Pattern>,
     /// Print a definition file of the functions that metering has not disabled
-    #[arg(long, conflicts_with = "json")]
+    #[arg(long, conflicts_with_all = ["json", "by", "anchor", "between", "interval"])]
     emit_def: bool,
+    /// A report for each stretch of this length
+    #[arg(long, value_name = "DURATION", value_parser = units::duration, conflicts_with_all = ["anchor", "between"])]
+    interval: Option<Duration>,
     #[command(flatten)]
-    view: View,
+    selection: Selection,
+    #[command(flatten)]
+    window: Window,
+    #[command(flatten)]
+    layout: Layout,
     #[command(flatten)]
     preview: Preview,
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
+    let focuses = arguments.selection.focus_all(&arguments.traces.paths, &arguments.window)?;
     if let Some(pattern) = &arguments.callers {
-        return super::callers::run(&arguments.traces, &arguments.view, pattern);
+        return super::callers::run(&focuses, pattern, arguments.traces.json);
     }
-    let (mut statistics, mut lost, mut wrapped) = (Statistics::default(), 0u64, false);
-    let is_by_thread = arguments.view.is_by_thread();
-    for mut trace in arguments.traces.open()? {
-        super::progress::show_progress(&mut trace, "reading");
-        let (mut sieve, mut chain) = (arguments.view.sieve(), arguments.preview.chain()?);
-        let summary = read(
-            &mut trace,
-            &mut chain.before(&mut |event: &Event| match *event {
-                _ if !sieve.passes(event) => ControlFlow::Continue(()),
-                // Only the recorded calls can be told by thread, so any sampling makes their number a lower bound.
-                Event::Tally(time_ns, function, tally) if is_by_thread => {
-                    let estimated = (tally.throttled || tally.interval > 1).then_some(0);
-                    statistics.event(&Event::Tally(
-                        time_ns,
-                        function,
-                        Tally { counted: 0, estimated, ..tally },
-                    ))
-                }
-                _ => statistics.event(event),
-            }),
-        )?;
+    let mut sums = Sums::new(arguments);
+    for focus in &focuses {
+        match arguments.layout.deltas() {
+            Some(deltas) => deltas::run(focus, deltas, arguments.traces.json, false)?,
+            None => sums.read(focus)?,
+        }
+    }
+    if arguments.layout.deltas().is_some() || arguments.layout.sections(arguments.interval).is_some() {
+        return Ok(());
+    }
+    sums.show(None)
+}
+
+/// One table in the making.
+struct Sums<'a> {
+    arguments: &'a Arguments,
+    by: Attribute,
+    statistics: Statistics,
+    lost: u64,
+    wrapped: bool,
+}
+
+impl<'a> Sums<'a> {
+    fn new(arguments: &'a Arguments) -> Self {
+        let by = arguments.layout.by.clone().unwrap_or_default();
+        Self { arguments, statistics: Statistics::by(by.clone()), by, lost: 0, wrapped: false }
+    }
+
+    fn read(&mut self, focus: &Focus) -> Result<()> {
+        let arguments = self.arguments;
+        let (mut sections, mut shown) = (arguments.layout.sections(arguments.interval), Ok(()));
+        // The counts are of whole functions in the whole trace. Anything finer has only the recorded calls to go by.
+        let is_fine =
+            focus.is_narrow() || sections.is_some() || self.by.of_function(&Default::default()).is_none();
+        let coverage = is_fine.then(|| focus.survey()).transpose()?;
+        let (mut trace, mut sifter, mut chain) =
+            (focus.open("reading")?, focus.sifter(), arguments.preview.chain()?);
+        self.statistics.begin_trace(&focus.host);
+        let summary = trace.read(&mut chain.before(&mut sifter.before(|event| {
+            if let Some(section) = sections.as_mut().and_then(|sections| sections.advance(event))
+                && shown.is_ok()
+            {
+                shown = self.show_section(&section, focus, coverage.as_ref());
+            }
+            if let Event::Note(_, Note::Gap { lost, .. }) = event {
+                self.lost = self.lost.saturating_add(*lost);
+            }
+            let _ =
+                match *event {
+                    Event::Tally(time_ns, function, tally) if is_fine => self.statistics.event(
+                        &Event::Tally(time_ns, function, Tally { counted: 0, estimated: None, ..tally }),
+                    ),
+                    _ => self.statistics.event(event),
+                };
+        })))?;
+        shown?;
         chain.say_savings();
-        statistics.end_trace(summary.complete);
-        (lost, wrapped) = (lost.saturating_add(summary.lost), wrapped || summary.wrapped);
+        if let Some(section) = sections.and_then(|sections| sections.current) {
+            return self.show_section(&section, focus, coverage.as_ref());
+        }
+        match &coverage {
+            Some(coverage) => self
+                .statistics
+                .mark_partial(coverage, coverage.has_gap(coverage.start_ns() + 1, coverage.end_ns())),
+            None => summary.warnings.iter().for_each(warn),
+        }
+        self.statistics.end_trace(summary.complete);
+        self.wrapped |= summary.wrapped && !is_fine;
+        Ok(())
     }
-    let mut rows = statistics.rows();
-    rows.retain(|row| row.calls > 0 || row.timed > 0);
-    rows.sort_by(|one, other| one.name.cmp(&other.name));
-    rows.sort_by_key(|row| {
-        Reverse(match arguments.sort {
-            Sort::Total => (row.total_ns, row.calls),
-            Sort::Own => (row.self_ns, row.calls),
-            Sort::Calls => (row.calls, 0),
-            Sort::P50 => (row.p50_ns, 0),
-            Sort::P99 => (row.p99_ns, 0),
-            Sort::Max => (row.max_ns, 0),
-            Sort::Name => (0, 0),
-        })
-    });
-    if arguments.emit_def {
-        return super::emit::survivors(&rows);
+
+    /// Shows the table, and starts another.
+    fn show_section(&mut self, section: &Section, focus: &Focus, coverage: Option<&Coverage>) -> Result<()> {
+        let mut done = std::mem::replace(self, Self::new(self.arguments));
+        self.statistics.begin_trace(&focus.host);
+        if let Some(coverage) = coverage {
+            done.statistics
+                .mark_partial(coverage, coverage.has_gap(section.from_ns.saturating_add(1), section.to_ns));
+        }
+        done.statistics.end_trace(true);
+        done.show(Some(section))
     }
-    if arguments.traces.json {
-        return Ok(print_json(&serde_json::json!({ "functions": rows, "lost": lost }))?);
+
+    fn show(self, section: Option<&Section>) -> Result<()> {
+        let Self { arguments, by, statistics, lost, wrapped } = self;
+        let mut rows = statistics.rows();
+        rows.retain(|row| row.calls > 0 || row.timed > 0);
+        rows.sort_by(|one, other| one.name.cmp(&other.name));
+        rows.sort_by_key(|row| {
+            Reverse(match arguments.sort {
+                Sort::Total => (row.total_ns, row.calls),
+                Sort::Own => (row.self_ns, row.calls),
+                Sort::Calls => (row.calls, 0),
+                Sort::P50 => (row.p50_ns, 0),
+                Sort::P99 => (row.p99_ns, 0),
+                Sort::Max => (row.max_ns, 0),
+                Sort::Name => (0, 0),
+            })
+        });
+        let background = arguments.layout.background().filter(|_| by == Attribute::Function);
+        let is_background =
+            |row: &Row| background.as_ref().is_some_and(|is_background| is_background(&row.name));
+        rows.sort_by_cached_key(is_background);
+        if arguments.emit_def {
+            return super::emit::survivors(&rows);
+        }
+        if rows.is_empty() && section.is_some() {
+            return Ok(());
+        }
+        if arguments.traces.json {
+            let mut object = serde_json::to_value(section)?;
+            object[if by == Attribute::Function { "functions" } else { "groups" }] =
+                serde_json::to_value(rows)?;
+            object["lost"] = lost.into();
+            return Ok(print_json(&object)?);
+        }
+        if let Some(section) = section {
+            let title =
+                if arguments.interval.is_some() { String::new() } else { format!(": {}", section.title()) };
+            let length = duration(section.to_ns.saturating_sub(section.from_ns));
+            writeln!(std::io::stdout(), "\n== {} for {length}{}", clock(section.from_ns), escape(&title))?;
+        }
+        if let (true, Attribute::Item(name)) = (rows.is_empty(), &by) {
+            say(format!(
+                "no call here has an item `{name}`; `tracer print` shows the items, and `--help` the other attributes"
+            ));
+        } else if rows.is_empty() {
+            say("no calls here; `tracer info` shows what was probed, and in which processes");
+        } else {
+            let last = escape(&by.to_string().to_uppercase()).into_owned();
+            let headings = [">CALLS", ">RECORDED", ">TOTAL", ">SELF", ">P50", ">P99", ">MAX", &last];
+            print_table(&headings, rows.iter().map(|row| cells(row, &by, is_background(row))))?;
+        }
+        explain(&rows, lost, wrapped);
+        Ok(())
     }
-    if rows.is_empty() {
-        say("no calls here; `tracer info` shows what was probed, and in which processes");
-    } else {
-        print_table(
-            &[">CALLS", ">RECORDED", ">TOTAL", ">SELF", ">P50", ">P99", ">MAX", "FUNCTION"],
-            rows.iter().map(cells),
-        )?;
-    }
+}
+
+/// Says what the table's marks mean.
+fn explain(rows: &[Row], lost: u64, wrapped: bool) {
     let notes = [
         (rows.iter().any(|row| row.estimated), "~ an estimate: not every call could be counted".to_owned()),
         (
@@ -117,10 +216,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         (lost > 0, format!("{} lost; `tracer print` shows where", counted(lost, "event"))),
     ];
     notes.into_iter().filter(|(applies, _)| *applies).for_each(|(_, note)| say(note));
-    Ok(())
 }
 
-fn cells(row: &Row) -> Vec<String> {
+fn cells(row: &Row, by: &Attribute, is_background: bool) -> Vec<String> {
     let marked =
         |is_marked, mark, number| format!("{}{}", if is_marked { mark } else { "" }, grouped(number));
     let times = [row.total_ns, row.self_ns, row.p50_ns, row.p99_ns, row.max_ns]
@@ -130,9 +228,14 @@ fn cells(row: &Row) -> Vec<String> {
         (row.unwound > 0).then(|| format!("{} unwound", grouped(row.unwound))),
         row.hotspot.then(|| "hotspot".to_owned()),
         row.disabled_by.as_ref().map(|strategy| format!("disabled by {strategy}")),
+        is_background.then(|| "background".to_owned()),
     ];
     let remarks = remarks.into_iter().flatten().collect::<Vec<_>>().join(", ");
-    let name = if remarks.is_empty() { row.name.clone() } else { format!("{}  ({remarks})", row.name) };
+    let name = match by {
+        Attribute::Thread | Attribute::Process => format!("{} {} on {}", row.name, row.symbol, row.object),
+        _ => row.name.clone(),
+    };
+    let name = if remarks.is_empty() { name } else { format!("{name}  ({remarks})") };
     [marked(row.estimated, "~", row.calls), marked(row.biased, "*", row.recorded)]
         .into_iter()
         .chain(times)

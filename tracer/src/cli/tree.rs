@@ -2,8 +2,9 @@
 
 use std::collections::HashSet;
 use std::io::{self, Write};
+use std::rc::Rc;
 
-use super::output::{settings_fields, timestamp};
+use super::output::{clock, is_styled, settings_fields, timestamp};
 use super::reading::Sieve;
 use super::values::suffix;
 use crate::model::{Call, End, Event, GapCause, Mode, Note};
@@ -17,19 +18,41 @@ struct Held {
     text: String,
 }
 
-#[derive(Default)]
+/// Tells the functions that are in the background by their names.
+pub type Background = Option<Rc<dyn Fn(&str) -> bool>>;
+
 pub struct Tree {
+    background: Background,
+    is_styled: bool,
     held: Option<Held>,
     has_begun: bool,
     /// A reminder is shown only if what it repeats was not.
     known_pids: HashSet<Option<u32>>,
 }
 
+fn indent(call: &Call, sieve: &mut Sieve) -> String {
+    "  ".repeat(call.callers().filter(|caller| sieve.shows(caller)).count())
+}
+
 impl Tree {
+    pub fn new(background: Background) -> Self {
+        let is_styled = background.is_some() && is_styled();
+        Self { background, is_styled, held: None, has_begun: false, known_pids: HashSet::new() }
+    }
+
+    pub fn without_heading(background: Background) -> Self {
+        Self { has_begun: true, ..Self::new(background) }
+    }
+
     pub fn write(&mut self, out: &mut impl Write, event: &Event, sieve: &mut Sieve) -> io::Result<()> {
+        let (background, is_styled) = (self.background.clone(), self.is_styled);
         let mut indented = |call: &Call, mark: &str| {
-            let depth = call.callers().filter(|caller| sieve.shows(caller)).count();
-            format!("{}{mark}{}{}", "  ".repeat(depth), escape(&call.function.name), suffix(call))
+            let (indent, name, suffix) = (indent(call, sieve), escape(&call.function.name), suffix(call));
+            match background.as_ref().is_some_and(|is_background| is_background(&call.function.name)) {
+                false => format!("{indent}{mark}{name}{suffix}"),
+                true if is_styled => format!("{indent}\x1b[2m{mark}{name}{suffix}\x1b[0m"),
+                true => format!("{indent}{mark}. {name}{suffix}"),
+            }
         };
         match *event {
             Event::Enter(call) => {
@@ -97,7 +120,20 @@ impl Tree {
             .map_or(Ok(()), |held| self.line(out, held.time_ns, &held.who, "", &(held.text + " {")))
     }
 
-    fn aside(&mut self, out: &mut impl Write, time_ns: u64, text: &str) -> io::Result<()> {
+    /// A line at the depth of a call.
+    pub fn remark(
+        &mut self,
+        out: &mut impl Write,
+        time_ns: u64,
+        call: &Call,
+        sieve: &mut Sieve,
+        took: &str,
+        text: &str,
+    ) -> io::Result<()> {
+        self.line(out, time_ns, &who(call), took, &(indent(call, sieve) + text))
+    }
+
+    pub fn aside(&mut self, out: &mut impl Write, time_ns: u64, text: &str) -> io::Result<()> {
         self.line(out, time_ns, "", "", &format!("-- {}", escape(text)))
     }
 
@@ -110,17 +146,16 @@ impl Tree {
         text: &str,
     ) -> io::Result<()> {
         self.flush(out)?;
-        let time = timestamp(time_ns);
         if !std::mem::replace(&mut self.has_begun, true) {
             writeln!(
                 out,
                 "{:15} {:>8} {:>9}  FUNCTION",
-                format!("{} UTC", &time[..10]),
+                format!("{} UTC", &timestamp(time_ns)[..10]),
                 "THREAD",
                 "DURATION"
             )?;
         }
-        writeln!(out, "{} {who:>8} {took:>9}  {text}", &time[11..26])
+        writeln!(out, "{} {who:>8} {took:>9}  {text}", clock(time_ns))
     }
 }
 

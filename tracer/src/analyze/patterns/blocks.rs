@@ -1,0 +1,146 @@
+//! `characteristic-block`: a sequence of calls that repeats.
+
+use rustc_hash::FxHashMap;
+
+use super::Thresholds;
+use crate::analyze::tables::{ByContext, ByFunction, Frames};
+use crate::analyze::{Analyzer, Coverage, Finding, Place};
+use crate::model::Event;
+use crate::text::{grouped, some_of};
+
+const LONGEST: usize = 16;
+const MAX_BLOCKS: usize = 10_000;
+
+/// The calls that one call makes, or a thread outside any call.
+#[derive(Default)]
+struct Siblings {
+    /// The latest functions' indexes, as a ring.
+    recent: [u32; LONGEST],
+    count: usize,
+    period: usize,
+    /// How many calls in a row have been the same as one period earlier.
+    matched: usize,
+    /// The block's place among those known, once it has repeated.
+    block: Option<usize>,
+}
+
+impl Siblings {
+    fn back(&self, distance: usize) -> Option<u32> {
+        (1..=self.count).contains(&distance).then(|| self.recent[(self.count - distance) % LONGEST])
+    }
+
+    /// Returns how often the block has now come in a row, if this call completes a repeat.
+    #[inline]
+    fn add(&mut self, function: u32) -> Option<u64> {
+        if self.back(self.period) == Some(function) {
+            self.matched += 1;
+        } else {
+            self.period = (1..=LONGEST).find(|&distance| self.back(distance) == Some(function)).unwrap_or(0);
+            (self.matched, self.block) = (1, None);
+        }
+        self.recent[self.count % LONGEST] = function;
+        self.count += 1;
+        (self.period > 0 && self.matched.is_multiple_of(self.period))
+            .then(|| (self.matched / self.period + 1) as u64)
+    }
+
+    /// The last period's functions.
+    fn functions(&self) -> Vec<u32> {
+        (1..=self.period).rev().filter_map(|distance| self.back(distance)).collect()
+    }
+}
+
+struct Block {
+    functions: Vec<u32>,
+    place: Place,
+    most_in_a_row: u64,
+    repeats: u64,
+}
+
+pub struct Blocks {
+    thresholds: Thresholds,
+    threads: ByContext<(Siblings, Frames<Siblings>)>,
+    functions: ByFunction<bool>,
+    blocks: Vec<Block>,
+    /// By the block's functions, sorted: where a loop is entered makes no other block of it.
+    places: FxHashMap<Vec<u32>, usize>,
+}
+
+impl Blocks {
+    pub fn new(thresholds: Thresholds) -> Self {
+        let (threads, functions, blocks, places) = Default::default();
+        Self { thresholds, threads, functions, blocks, places }
+    }
+
+    fn finding(&self, block: &Block) -> Option<Finding> {
+        let name = |index: &u32| Some(self.functions.get(*index as usize)?.0.name.as_str());
+        let names: Vec<_> = block.functions.iter().map(name).collect::<Option<_>>()?;
+        let (repeats, most) = (grouped(block.repeats), grouped(block.most_in_a_row));
+        let what = match names[..] {
+            [name] => format!("{name} is called"),
+            _ => format!("The sequence {} comes", some_of(&names, 4)),
+        };
+        let summary = format!("{what} up to {most} times in a row, and repeats {repeats} times in all.");
+        Some(Finding::new("characteristic-block", 11, summary).about(*names.first()?).at(block.place))
+    }
+}
+
+impl Analyzer for Blocks {
+    #[inline]
+    fn event(&mut self, event: &Event, coverage: &Coverage) {
+        let (Event::Enter(call) | Event::Point(call)) = event else { return };
+        let is_whole = *self.functions.entry_or(call.function, || coverage.is_whole(call.function));
+        let (outermost, frames) = self.threads.entry(call, |(_, frames)| !frames.is_empty());
+        let siblings = frames.around(call).unwrap_or(outermost);
+        if let Some(in_a_row) =
+            is_whole.then(|| siblings.add(call.function.index)).flatten().filter(|&times| times > 2)
+        {
+            if siblings.block.is_none() && self.blocks.len() < MAX_BLOCKS {
+                let mut key = siblings.functions();
+                key.sort_unstable();
+                siblings.block = Some(*self.places.entry(key).or_insert_with(|| {
+                    let place = Place::of(call, call.start_ns);
+                    self.blocks.push(Block {
+                        functions: siblings.functions(),
+                        place,
+                        most_in_a_row: 0,
+                        repeats: 0,
+                    });
+                    self.blocks.len() - 1
+                }));
+            }
+            if let Some(block) = siblings.block.map(|place| &mut self.blocks[place]) {
+                block.repeats += if in_a_row == 3 { 3 } else { 1 };
+                block.most_in_a_row = block.most_in_a_row.max(in_a_row);
+            }
+        }
+        if let Event::Enter(_) = event {
+            frames.enter(call, Siblings::default());
+        }
+    }
+
+    fn findings(&mut self, _: &Coverage) -> Vec<Finding> {
+        let mut blocks: Vec<_> =
+            self.blocks.iter().filter(|block| block.most_in_a_row >= self.thresholds.repeats()).collect();
+        blocks.sort_by_key(|block| std::cmp::Reverse(block.repeats * block.functions.len() as u64));
+        blocks.into_iter().take(3).filter_map(|block| self.finding(block)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded(256))]
+        #[test]
+        fn a_claimed_repeat_is_really_there(calls in proptest::collection::vec(0..3u32, 0..80)) {
+            let mut siblings = Siblings::default();
+            for (index, &call) in calls.iter().enumerate() {
+                if let Some(times) = siblings.add(call) {
+                    assert!(calls[..=index].ends_with(&siblings.functions().repeat(times as usize)));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! Errors: each function's first (`significant-event`), throws (`exception`), and `periodic-error`.
+
+use rustc_hash::FxHashMap;
+
+use super::{Thresholds, best};
+use crate::analyze::message::{Nature, THROWN, label, outcome};
+use crate::analyze::tables::fingerprint;
+use crate::analyze::{Analyzer, Coverage, Finding, Place, chance};
+use crate::model::{Call, Event};
+use crate::text::{counted, duration, some_of};
+
+const MAX_KINDS: usize = 10_000;
+const MAX_INTERVALS: usize = 256;
+/// Errors that follow each other more closely are one burst, as from a loop of retries.
+const BURST_NS: u64 = 5_000_000;
+/// An interval is on the beat if it is within this share of the period,
+const TOLERANCE: f64 = 0.2;
+/// which errors that come at random are by this chance at most, bursts apart.
+const CHANCE_OF_BEAT: f64 = 0.25;
+/// A loop that fails all the time has intervals just above a burst's, whenever it is held up.
+const LEAST_PERIOD_NS: u64 = 4 * BURST_NS;
+
+/// One function failing with one code.
+struct Kind {
+    name: String,
+    label: String,
+    code: String,
+    /// For a throw: the calls that it left, innermost first.
+    unwound: Vec<String>,
+    first: Place,
+    count: u64,
+    last_ns: u64,
+    burst_ns: u64,
+    /// The latest, between the starts of bursts.
+    intervals: Vec<u64>,
+    bursts: usize,
+}
+
+pub struct Errors {
+    thresholds: Thresholds,
+    kinds: FxHashMap<(usize, u64), Kind>,
+    /// The place and kind of the last throw. The calls that one throw leaves all end at the same time.
+    throw: Option<(Place, (usize, u64))>,
+}
+
+impl Errors {
+    pub fn new(thresholds: Thresholds) -> Self {
+        Self { thresholds, kinds: FxHashMap::default(), throw: None }
+    }
+
+    fn add(&mut self, call: &Call, code: crate::Value, place: Place, coverage: &Coverage) {
+        let key = (call.function.index(), fingerprint(code));
+        if code == THROWN {
+            if let Some((_, thrower)) = self.throw.filter(|(earlier, _)| *earlier == place) {
+                let first = self.kinds.get_mut(&thrower).filter(|kind| kind.first == place);
+                return first.into_iter().for_each(|kind| kind.unwound.push(call.function.name.clone()));
+            }
+            self.throw = Some((place, key));
+        }
+        if self.kinds.len() >= MAX_KINDS && !self.kinds.contains_key(&key) {
+            return;
+        }
+        let kind = self.kinds.entry(key).or_insert_with(|| Kind {
+            name: call.function.name.clone(),
+            label: label(call),
+            code: code.to_string(),
+            unwound: (code == THROWN).then(|| call.function.name.clone()).into_iter().collect(),
+            first: place,
+            count: 0,
+            last_ns: place.time_ns,
+            burst_ns: place.time_ns,
+            intervals: Vec::new(),
+            bursts: 0,
+        });
+        kind.count += 1;
+        if place.time_ns.saturating_sub(std::mem::replace(&mut kind.last_ns, place.time_ns)) >= BURST_NS {
+            let earlier_ns = std::mem::replace(&mut kind.burst_ns, place.time_ns);
+            if !coverage.has_gap(earlier_ns, place.time_ns) {
+                kind.intervals.resize((kind.bursts + 1).min(MAX_INTERVALS), 0);
+                kind.intervals[kind.bursts % MAX_INTERVALS] = place.time_ns.saturating_sub(earlier_ns);
+                kind.bursts += 1;
+            }
+        }
+    }
+
+    fn finding(&self, kind: &Kind, coverage: &Coverage) -> Finding {
+        let Kind { name, label, code, .. } = kind;
+        let is_timeout = Nature::of(name) == Nature::Waits;
+        let times = counted(kind.count, "time");
+        let period = period_of(&kind.intervals, self.thresholds.repeats());
+        let finding = match period.filter(|_| coverage.is_whole_name(name) && !is_timeout) {
+            Some(period_ns) => {
+                let summary =
+                    format!("{label} fails with {code} every {}, {times} in all.", duration(period_ns));
+                Finding::new("periodic-error", 60, summary)
+            }
+            None if kind.unwound.is_empty() => {
+                let others = if kind.count > 1 { format!(", the first of {times}") } else { String::new() };
+                let summary = format!("{label} fails with {code}{others}.");
+                Finding::new("significant-event", if is_timeout { 8 } else { 22 }, summary)
+            }
+            None => {
+                let callers = match &kind.unwound[1..] {
+                    [] => String::new(),
+                    callers => format!(", and then {}", some_of(callers, 3)),
+                };
+                Finding::new(
+                    "exception",
+                    50,
+                    format!("An exception or panic leaves {label}{callers}; {times} in all."),
+                )
+            }
+        };
+        finding.about(name).at(kind.first)
+    }
+}
+
+/// The usual interval, if more of them are close to it than luck explains.
+fn period_of(intervals: &[u64], repeats: u64) -> Option<u64> {
+    let mut sorted = intervals.to_vec();
+    sorted.sort_unstable();
+    let period_ns = *sorted.get(sorted.len() / 2)?;
+    let beats =
+        sorted.iter().filter(|own| own.abs_diff(period_ns) as f64 <= period_ns as f64 * TOLERANCE).count();
+    // The median is on the beat by definition.
+    let luck = chance::at_least(beats - 1, sorted.len() - 1, CHANCE_OF_BEAT);
+    let is_steady = beats * 5 >= sorted.len() * 3 && (luck < 1e-4 || beats == sorted.len());
+    (is_steady && beats as u64 >= repeats && period_ns >= LEAST_PERIOD_NS).then_some(period_ns)
+}
+
+impl Analyzer for Errors {
+    #[inline]
+    fn event(&mut self, event: &Event, coverage: &Coverage) {
+        if let Some((call, Some(code))) = outcome(event, coverage) {
+            self.add(call, code, Place::of(call, event.time_ns()), coverage);
+        }
+    }
+
+    fn findings(&mut self, coverage: &Coverage) -> Vec<Finding> {
+        best(self.kinds.values().map(|kind| self.finding(kind, coverage)).collect(), 30)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+
+    use super::*;
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded(256))]
+        #[test]
+        fn a_beat_is_found_through_jitter_and_stalls(jitter in vec(0.92..1.08f64, 12..60), stalls in vec(1..900u64, 0..3)) {
+            let intervals: Vec<_> = jitter.iter().map(|share| (1e8 * share) as u64).chain(stalls.iter().map(|ms| ms * 1_000_000)).collect();
+            assert!(period_of(&intervals, 5).is_some_and(|period| period.abs_diff(100_000_000) <= 8_000_000));
+        }
+
+        #[test]
+        fn errors_at_random_have_no_period(draws in vec(0.0..1.0f64, 8..200)) {
+            let intervals: Vec<_> = draws.iter().map(|draw| BURST_NS + (-1e8 * (1.0 - draw).ln()) as u64).collect();
+            assert_eq!(period_of(&intervals, 5), None);
+        }
+    }
+}

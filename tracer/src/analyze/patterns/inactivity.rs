@@ -1,0 +1,155 @@
+//! `no-activity`: a process, or a function that was named in full, gives no message or stops for good.
+
+use rustc_hash::FxHashMap;
+
+use super::{RHYTHM_EVENTS, Thresholds, best};
+use crate::analyze::tables::ByFunction;
+use crate::analyze::{Analyzer, Coverage, Finding, Place};
+use crate::model::{End, Event, Note};
+use crate::text::{counted, duration, some_of};
+
+const MAX_PROCESSES: usize = 1 << 16;
+
+#[derive(Default)]
+struct Pulse {
+    events: u64,
+    first_ns: u64,
+    last: Place,
+    longest_pause_ns: u64,
+}
+
+impl Pulse {
+    #[inline]
+    fn beat(&mut self, place: Place) {
+        if self.events == 0 {
+            self.first_ns = place.time_ns;
+        } else {
+            self.longest_pause_ns =
+                self.longest_pause_ns.max(place.time_ns.saturating_sub(self.last.time_ns));
+        }
+        (self.events, self.last) = (self.events + 1, place);
+    }
+}
+
+#[derive(Default)]
+struct Process {
+    name: String,
+    pulse: Pulse,
+    ended_ns: Option<u64>,
+}
+
+pub struct Inactivity {
+    thresholds: Thresholds,
+    processes: FxHashMap<u32, Process>,
+    functions: ByFunction<Pulse>,
+}
+
+impl Inactivity {
+    pub fn new(thresholds: Thresholds) -> Self {
+        Self { thresholds, processes: FxHashMap::default(), functions: ByFunction::default() }
+    }
+
+    fn stopped(&self, what: &str, pulse: &Pulse, coverage: &Coverage) -> Option<Finding> {
+        let end_ns = self.processes.get(&pulse.last.pid)?.ended_ns.unwrap_or(coverage.end_ns);
+        let (silence_ns, active_ns) =
+            (end_ns.saturating_sub(pulse.last.time_ns), pulse.last.time_ns.saturating_sub(pulse.first_ns));
+        let has_stopped = pulse.events >= RHYTHM_EVENTS
+            && self.thresholds.is_long_silence(silence_ns, pulse.longest_pause_ns)
+            && !coverage.has_gap(pulse.last.time_ns, end_ns);
+        let (active, silence) = (duration(active_ns), duration(silence_ns));
+        let summary = format!(
+            "{what} is active for {active}, then gives no message for the last {silence}, though the process lives."
+        );
+        // A burst of work at the start, and nothing after, is how many programs behave.
+        let weight = if active_ns >= silence_ns / 10 { 48 } else { 19 };
+        has_stopped.then(|| Finding::new("no-activity", weight, summary).at(pulse.last))
+    }
+
+    fn never_called(&self, coverage: &Coverage) -> Option<Finding> {
+        let is_whole_trace = coverage.reaches_end() && coverage.start_ns <= coverage.summary.start_ns;
+        // Calls are counted even when they are not recorded, but the last counts come only with a clean stop.
+        let is_certain = coverage.summary.complete && !coverage.summary.wrapped && !coverage.is_reselected;
+        let is_unseen = |name: &&String| !coverage.called.contains(*name);
+        let names: Vec<_> = coverage.settings.named.iter().filter(is_unseen).collect();
+        let first = names.first().filter(|_| is_whole_trace && is_certain && !coverage.has_any_gap())?;
+        // A definition names all that a product might call.
+        let weight = if coverage.settings.products.is_empty() { 42 } else { 4 };
+        Some(
+            Finding::new(
+                "no-activity",
+                weight,
+                format!("Probed by name, and never called: {}.", some_of(&names, 5)),
+            )
+            .about(*first),
+        )
+    }
+
+    fn silent_processes(&self, coverage: &Coverage) -> Option<Finding> {
+        let mut silent: Vec<_> =
+            self.processes.iter().filter(|(_, process)| process.pulse.events == 0).collect();
+        silent.sort_by_key(|(pid, _)| **pid);
+        let &(&pid, first) = silent.first().filter(|_| !coverage.has_any_gap())?;
+        let names: Vec<_> = silent.iter().map(|(pid, process)| format!("{} ({pid})", process.name)).collect();
+        let summary =
+            format!("No message from {} in scope: {}.", counted(names.len(), "process"), some_of(&names, 4));
+        // Shells and helpers are in scope too, and have no reason to call what is probed.
+        let weight = if silent.len() == self.processes.len() && coverage.called.is_empty() { 44 } else { 9 };
+        Some(
+            Finding::new("no-activity", weight, summary)
+                .about(&first.name)
+                .at(Place { pid, ..Place::moment(coverage.start_ns) }),
+        )
+    }
+}
+
+impl Analyzer for Inactivity {
+    #[inline]
+    fn event(&mut self, event: &Event, _: &Coverage) {
+        match event {
+            Event::Exit(_, exit) if exit.end == End::Unwind => {}
+            Event::Enter(call) | Event::Point(call) | Event::Exit(call, _) | Event::Open(call, _) => {
+                let place = Place::of(call, event.time_ns());
+                self.functions.entry(call.function).beat(place);
+                self.processes.get_mut(&place.pid).into_iter().for_each(|process| process.pulse.beat(place));
+            }
+            Event::Note(_, Note::Process { pid, name, .. })
+            | Event::Reminder(_, Note::Process { pid, name, .. })
+                if self.processes.len() < MAX_PROCESSES =>
+            {
+                let process = self.processes.entry(*pid).or_default();
+                (process.name, process.ended_ns) = (name.clone(), None);
+            }
+            Event::Note(time_ns, Note::ProcessExit { pid, .. }) => {
+                self.processes.get_mut(pid).into_iter().for_each(|process| process.ended_ns = Some(*time_ns));
+            }
+            _ => {}
+        }
+    }
+
+    fn findings(&mut self, coverage: &Coverage) -> Vec<Finding> {
+        let mut findings = Vec::new();
+        if !coverage.has_partial() {
+            let stopped = |process: &Process| {
+                Some(self.stopped(&process.name, &process.pulse, coverage)?.about(&process.name))
+            };
+            findings.extend(self.processes.values().filter_map(stopped));
+            findings.extend(self.silent_processes(coverage));
+        }
+        let stopped_pids: Vec<_> = findings.iter().filter_map(|finding| Some(finding.place?.pid)).collect();
+        for (function, pulse) in
+            self.functions.iter().filter(|(_, pulse)| !stopped_pids.contains(&pulse.last.pid))
+        {
+            if coverage.settings.named.contains(&function.name)
+                && coverage.settings.products.is_empty()
+                && coverage.is_whole(function)
+            {
+                findings.extend(
+                    self.stopped(&function.name, pulse, coverage)
+                        .map(|finding| finding.about(&function.name)),
+                );
+            }
+        }
+        findings.extend(self.never_called(coverage));
+        best(findings, 10)
+    }
+}

@@ -1,0 +1,151 @@
+//! What the trace says of itself and of its processes: `significant-event`, `exception` for a fatal signal,
+//! `circular-trace` and `truncated-trace`.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::analyze::message::{call_of, shortened};
+use crate::analyze::{Analyzer, Coverage, Finding, Place};
+use crate::model::{Event, Note};
+use crate::text::{counted, duration, grouped, signal_name, some_of};
+
+const MAX_OF_A_KIND: usize = 20;
+const MAX_PROCESSES: usize = 1 << 16;
+/// The libraries that a program needs are all mapped within this time of its start.
+const LOADING_NS: u64 = 100_000_000;
+
+#[derive(Default)]
+pub struct Landmarks {
+    findings: Vec<Finding>,
+    of_weight: FxHashMap<u8, usize>,
+    /// The name and start of each living process.
+    processes: FxHashMap<u32, (String, u64)>,
+    crashed: FxHashSet<u32>,
+    first_modules: Vec<String>,
+    /// Calls that were counted before the first call that is kept.
+    overwritten: FxHashMap<usize, u64>,
+    events: u64,
+}
+
+impl Landmarks {
+    fn add(&mut self, finding: Finding) {
+        let count = self.of_weight.entry(finding.weight).or_default();
+        *count += 1;
+        self.findings.extend((*count <= MAX_OF_A_KIND).then_some(finding));
+    }
+
+    fn process(&self, pid: u32) -> String {
+        self.processes
+            .get(&pid)
+            .map_or(format!("process {pid}"), |(name, _)| format!("{name} (process {pid})"))
+    }
+
+    fn note(&mut self, time_ns: u64, note: &Note) -> Option<Finding> {
+        let event = |weight, summary: String| Finding::new("significant-event", weight, summary);
+        let mut place = Place { pid: note.pid().unwrap_or(0), ..Place::moment(time_ns) };
+        let finding = match note {
+            Note::Mark { text } => event(21, format!("Mark: {}", shortened(text))).about(text),
+            Note::Snapshot { condition, detail } => event(26, format!("Snapshot on {condition} {detail}")),
+            Note::Process { pid, name, exec, .. } => event(
+                6,
+                format!("{name} (process {pid}) {}.", if *exec { "starts" } else { "is first seen" }),
+            )
+            .about(name),
+            Note::Module { pid, path } => {
+                let file = path.rsplit('/').next().unwrap_or(path).to_owned();
+                if self.processes.get(pid).is_some_and(|(_, start_ns)| time_ns < start_ns + LOADING_NS) {
+                    let is_new =
+                        self.first_modules.len() < MAX_PROCESSES && !self.first_modules.contains(&file);
+                    self.first_modules.extend(is_new.then_some(file));
+                    return None;
+                }
+                event(12, format!("{} loads {}.", self.process(*pid), shortened(path))).about(file)
+            }
+            Note::Signal { pid, tid, name, open_calls, .. } => {
+                place.tid = *tid;
+                self.crashed.extend((self.crashed.len() < MAX_PROCESSES).then_some(*pid));
+                let inside = open_calls
+                    .last()
+                    .map_or("outside any recorded call".to_owned(), |call| format!("in {call}"));
+                let finding =
+                    Finding::new("exception", 95, format!("{} takes {name} {inside}.", self.process(*pid)));
+                Finding { name: open_calls.last().cloned(), ..finding }
+            }
+            Note::ProcessExit { pid, status, signal } => {
+                let (process, name) = (self.process(*pid), self.processes.remove(pid).map(|(name, _)| name));
+                let finding = match (signal, status.unwrap_or(0)) {
+                    _ if self.crashed.remove(pid) => return None,
+                    (Some(signal), _) => {
+                        event(28, format!("{process} is ended by {}.", signal_name(*signal)))
+                    }
+                    (None, 0) => event(7, format!("{process} exits with status 0.")),
+                    (None, status) => event(27, format!("{process} exits with status {status}.")),
+                };
+                Finding { name, ..finding }
+            }
+            _ => return None,
+        };
+        Some(finding.at(place))
+    }
+
+    fn circular(&self, coverage: &Coverage) -> Option<Finding> {
+        let summary = &coverage.summary;
+        (summary.wrapped && coverage.start_ns <= summary.start_ns).then(|| {
+            let gone = duration(summary.start_ns.saturating_sub(summary.collection.start_ns));
+            let calls = match self.overwritten.values().fold(0u64, |sum, calls| sum.saturating_add(*calls)) {
+                0 => String::new(),
+                calls => format!(", with about {}", counted(calls, "call")),
+            };
+            let kept = duration(coverage.length_ns());
+            let summary =
+                format!("The first {gone} of the recording is gone{calls}; the last {kept} is kept.");
+            Finding::new("circular-trace", 25, summary).at(Place::moment(coverage.start_ns))
+        })
+    }
+}
+
+impl Analyzer for Landmarks {
+    #[inline]
+    fn event(&mut self, event: &Event, _: &Coverage) {
+        match event {
+            Event::Tally(_, function, tally) if self.events == 0 => {
+                self.overwritten.insert(function.index(), tally.counted);
+            }
+            Event::Note(time_ns, note) | Event::Reminder(time_ns, note) => {
+                if let Note::Process { pid, name, .. } = note
+                    && self.processes.len() < MAX_PROCESSES
+                    && (matches!(event, Event::Note(..)) || !self.processes.contains_key(pid))
+                {
+                    self.processes.insert(*pid, (name.clone(), *time_ns));
+                }
+                if let Event::Note(..) = event
+                    && let Some(finding) = self.note(*time_ns, note)
+                {
+                    self.add(finding);
+                }
+            }
+            Event::Open(..) => {}
+            _ => self.events += u64::from(call_of(event).is_some()),
+        }
+    }
+
+    fn findings(&mut self, coverage: &Coverage) -> Vec<Finding> {
+        let (start, end) = (Place::moment(coverage.start_ns), Place::moment(coverage.end_ns));
+        let mut findings = std::mem::take(&mut self.findings);
+        let event = |summary: String| Finding::new("significant-event", 2, summary);
+        findings.push(event(format!("The trace starts, on {}.", coverage.summary.collection.host)).at(start));
+        let (length, events) = (duration(coverage.length_ns()), grouped(self.events));
+        findings.push(event(format!("The trace ends, after {length} and {events} events.")).at(end));
+        if !self.first_modules.is_empty() {
+            findings.push(
+                event(format!("Loaded from the start: {}.", some_of(&self.first_modules, 8))).at(start),
+            );
+        }
+        findings.extend(self.circular(coverage));
+        if coverage.is_cut_off() && !coverage.goes_on {
+            let summary = "The recording was cut off: the recorder did not stop cleanly, or later files are missing. \
+                           Up to a second of events before that is not here.";
+            findings.push(Finding::new("truncated-trace", 32, summary).at(end));
+        }
+        findings
+    }
+}

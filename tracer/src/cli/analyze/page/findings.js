@@ -1,0 +1,58 @@
+// The list of findings, and the evidence for the chosen one.
+/* global data, part, text, make, duration */
+/* exported listFindings */
+
+const LINES_BEFORE = 5;
+const LINES_AFTER = 6;
+
+/** One run's calls around a place. `before` lines precede it, so that two sides line up. @param {Place} place @param {number} before */
+function side(place, before) {
+  const title = data.runs[place.run].title;
+  const here = Math.max(0, place.lines.findIndex((line) => line[5]));
+  const near = place.lines.slice(Math.max(0, here - before), here + LINES_AFTER + 1);
+  const least = Math.min(...near.map((line) => line[1]));
+  const blanks = Array.from({ length: Math.max(0, before - here) }, () => make("div", "line", " "));
+  const lines = near.map(([, depth, words, took, hasFailed, isHere]) =>
+    make("div", `line${hasFailed ? " failed" : ""}${isHere ? " here" : ""}`, make("span", "took", took === null ? "" : duration(took)), "  ".repeat(depth - least) + text(words)),
+  );
+  const who = place.tid ? `, thread ${place.tid} ${text(place.thread)}` : place.pid ? `, process ${place.pid}` : "";
+  const name = data.runs.length > 1 ? `The ${title} run` : "The trace";
+  return make(
+    "div",
+    `side ${title}`,
+    make("p", "", make("b", "", name), ` at ${place.clock} UTC${who}`),
+    ...(lines.length ? [make("div", "lines", ...blanks, ...lines)] : []),
+    make("p", "stack", place.stack.map(text).join(" › ")),
+    make("code", "command", text(place.command)),
+  );
+}
+
+/** @param {Finding} finding */
+function showEvidence(finding) {
+  const places = [finding.working, finding.place].filter((place) => place !== null);
+  const before = Math.min(LINES_BEFORE, Math.max(0, ...places.map((place) => place.lines.findIndex((line) => line[5]))));
+  part("sides").replaceChildren(...places.map((place) => side(place, before)));
+  part("evidence-title").textContent = finding.pattern;
+  part("evidence").hidden = !places.length;
+}
+
+/** Lists the findings, and chooses the first anomaly. @param {(place: Place) => void} goTo */
+function listFindings(goTo) {
+  const buttons = data.findings.map((finding, index) => {
+    const place = finding.place ?? finding.working;
+    const isRanked = finding.anomaly && !finding.part;
+    const pattern = make("span", "pattern", `${isRanked ? `${index + 1}. ` : ""}${finding.pattern}`);
+    const where = make("span", "", [text(finding.part), finding.place && `+${duration(finding.place.time)}`].filter(Boolean).join(", "));
+    const button = make("button", "finding", make("span", "top", pattern, where), text(finding.summary));
+    button.addEventListener("click", () => {
+      buttons.forEach((other) => other.setAttribute("aria-current", String(other === button)));
+      showEvidence(finding);
+      if (place) goTo(place);
+      scrollTo({ top: 0 });
+    });
+    part(isRanked ? "anomalies" : "notes").append(make("li", "", button));
+    return button;
+  });
+  part("notes-title").hidden = !part("notes").children.length;
+  if (data.findings[0]?.anomaly) buttons[0].click();
+}

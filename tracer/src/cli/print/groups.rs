@@ -1,0 +1,73 @@
+//! `print --by` and `print --fold`: the calls of each group are gathered, and shown together.
+
+use std::collections::HashMap;
+use std::io::{self, Write};
+
+use super::fold::Folder;
+use crate::analyze::message::call_of;
+use crate::analyze::view::Attribute;
+use crate::cli::reading::Sieve;
+use crate::cli::tree::{Background, Tree};
+use crate::model::Event;
+use crate::text::escape;
+
+/// When this much text or this many groups have been gathered, they are shown, and the gathering starts afresh.
+const MAX_BYTES: usize = 64 << 20;
+const MAX_GROUPS: usize = 100_000;
+
+struct Group {
+    title: String,
+    tree: Tree,
+    folder: Folder,
+    text: Vec<u8>,
+}
+
+pub struct Groups<'a> {
+    by: Attribute,
+    host: &'a str,
+    folds: bool,
+    background: Background,
+    groups: Vec<Group>,
+    places: HashMap<String, usize>,
+    bytes: usize,
+}
+
+impl<'a> Groups<'a> {
+    pub fn new(by: Attribute, host: &'a str, folds: bool, background: Background) -> Self {
+        Self { by, host, folds, background, groups: Vec::new(), places: HashMap::new(), bytes: 0 }
+    }
+
+    pub fn add(&mut self, out: &mut impl Write, event: &Event, sieve: &mut Sieve) -> io::Result<()> {
+        let Some(call) = call_of(event) else { return Ok(()) };
+        let value = self.by.of(&call.at_entry(), self.host);
+        let is_late = value.is_none() && matches!(event, Event::Exit(..));
+        let Some(value) = value.or_else(|| self.by.of(call, self.host)) else { return Ok(()) };
+        let place = *self.places.entry(value.into_owned()).or_insert_with_key(|value| {
+            let name = if self.by == Attribute::Thread {
+                format!(" ({})", call.context.name)
+            } else {
+                String::new()
+            };
+            let (title, tree) =
+                (format!("{} {value}{name}", self.by), Tree::without_heading(self.background.clone()));
+            self.groups.push(Group { title, tree, folder: Folder::default(), text: Vec::new() });
+            self.groups.len() - 1
+        });
+        let Group { tree, folder, text, .. } = &mut self.groups[place];
+        let before = text.len();
+        for event in is_late.then(|| Event::Enter(call.entered_late(event.time_ns()))).iter().chain([event]) {
+            if self.folds { folder.write(tree, text, event, sieve)? } else { tree.write(text, event, sieve)? }
+        }
+        self.bytes = self.bytes + text.len() - before;
+        if self.bytes > MAX_BYTES || self.groups.len() >= MAX_GROUPS { self.flush(out) } else { Ok(()) }
+    }
+
+    pub fn flush(&mut self, out: &mut impl Write) -> io::Result<()> {
+        (self.bytes, self.places) = (0, HashMap::new());
+        self.groups.drain(..).try_for_each(|Group { title, mut tree, mut text, .. }| {
+            tree.flush(&mut text)?;
+            writeln!(out, "\n== {}", escape(&title))?;
+            out.write_all(&text)
+        })
+    }
+}
