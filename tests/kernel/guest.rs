@@ -99,3 +99,47 @@ fn a_function_that_starts_with_a_vector_instruction() {
     assert_eq!(sandbox.tracer("--probe ./vex:* -- ./vex").succeeded().stdout, "255\n".repeat(10));
     sandbox.report("").assert_exact(&[("all_equal", 10)]);
 }
+
+#[test]
+fn values_and_callers_of_kernel_functions() {
+    for how in ["fentry", "kprobe"] {
+        let sandbox = Sandbox::for_work();
+        let probes = if how == "fentry" {
+            "--def vfs --filter vfs._.{open,read}"
+        } else {
+            "--probe kernel:vfs_read --probe kernel:do_sys_openat2 --args"
+        };
+        let (mut work, recording) =
+            attach(&sandbox, &format!("{probes} --kernel-attach {how} --stack --meter trace-depth:max=5"));
+        work.ask("read,2 open,/no/such.so");
+        recording.stop();
+        let (printed, events) = (sandbox.print(""), sandbox.events(""));
+        if how == "fentry" {
+            assert_eq!(
+                shown(&printed, "read")
+                    .iter()
+                    .filter(|call| call.starts_with(r#"read(name="zero", size=1) = 1  from "#))
+                    .count(),
+                2
+            );
+            assert_has(&printed, &[r#"open(dir=-100, path="/no/such.so") = -2 (ENOENT)"#]);
+        } else {
+            assert_has(
+                &printed,
+                &[
+                    "count=1, pos=0x",
+                    r#"do_sys_openat2(dfd=-100, filename="/no/such.so", how=0x"#,
+                    "= -2 (ENOENT)",
+                ],
+            );
+        }
+        let read =
+            events.iter().find(|event| event["args"]["size"] == 1 || event["args"]["count"] == 1).unwrap();
+        let symbols: Vec<_> =
+            read["stack"].as_array().unwrap().iter().map(|frame| frame["symbol"].as_str().unwrap()).collect();
+        assert!(
+            symbols[0] == "ksys_read" && symbols.contains(&"do_syscall_64") && symbols.contains(&"read"),
+            "{symbols:?}"
+        );
+    }
+}

@@ -191,3 +191,62 @@ fn the_default_budget_lets_a_burst_of_thousands_of_calls_through() {
     recording.stop();
     sandbox.report("").assert_exact(&[("gui.MainForm.func", 800), ("gui.PreferencesForm.func", 1600)]);
 }
+
+#[test]
+fn the_bundled_definitions_on_debians_programs() {
+    let sandbox = with_libraries(&["libsqlite3.so.0", "libc.so.6"]);
+    sandbox.write(
+        "bad.sql",
+        "create table t(a unique);\ninsert into t values(1);\ninsert into t values(1);\n.read absent.sql\n",
+    );
+    sandbox.tracer(
+        "--def sqlite --def libc-io --env LD_LIBRARY_PATH=. -- /usr/bin/sqlite3 -init bad.sql :memory: .quit",
+    );
+    let printed = sandbox.print("");
+    let inserts: Vec<_> = shown(&printed, "statement")
+        .into_iter()
+        .filter(|call| call.contains(r#"sql="insert into t values(1);""#))
+        .collect();
+    assert!(
+        inserts.len() == 2
+            && inserts[0].ends_with("= SQLITE_OK")
+            && inserts[1].ends_with("= SQLITE_CONSTRAINT (error)"),
+        "{printed}"
+    );
+    assert_has(
+        &printed,
+        &[
+            r#"= SQLITE_CONSTRAINT (error)  [sql="insert into"#,
+            r#"libc.file.open(path="absent.sql", flags=0x0) = -1 (ENOENT)"#,
+        ],
+    );
+    assert!(sandbox.report("").sum("statement", "total_ns") > 0);
+
+    let report = trace(
+        &sandbox,
+        "--def malloc --def pthread --event-set all --env LD_LIBRARY_PATH=. -- /usr/bin/sqlite3 :memory: .quit",
+    );
+    assert!(
+        report.sum("malloc._.malloc", "recorded") > 0 && report.sum("pthread.mutex.lock", "recorded") > 0
+    );
+}
+
+#[test]
+fn debians_python_fires_its_static_probes() {
+    let sandbox = Sandbox::with("");
+    sandbox.install(Path::new("/usr/bin/python3"), "python3");
+    sandbox.write("script.py", "def twice(): pass\nfor _ in range(7): twice()\n");
+    let probe = "usdt:./python3:python:function__return(file: str, function: str, line: i32)";
+    trace(
+        &sandbox,
+        &format!(
+            "--probe '{probe}' --when 'function == twice' --env PYTHONHOME=/usr -- ./python3 -S script.py"
+        ),
+    );
+    let calls = shown(&sandbox.print(""), "function__return");
+    assert!(
+        calls.len() == 7
+            && calls.iter().all(|call| call.ends_with(r#"script.py", function="twice", line=1)"#)),
+        "{calls:?}"
+    );
+}

@@ -3,16 +3,20 @@
 mod arming;
 mod budget;
 mod collections;
+mod definitions;
 mod guest;
 mod host;
+mod metering;
 mod recording;
 mod safety;
 mod scopes;
 mod snapshots;
 mod storage;
 mod symbols;
+mod values;
 
 use rustix::process::Signal;
+use serde_json::{Value, json};
 use tracer_tests::*;
 
 /// Traces a running `work`, with no budget.
@@ -20,6 +24,24 @@ fn attach(sandbox: &Sandbox, arguments: &str) -> (Target, Recording) {
     let target = sandbox.start("./work");
     let recording = sandbox.record(&format!("--pid {} --overhead off {arguments}", target.pid()));
     (target, recording)
+}
+
+/// The calls of a function as `print` shows them, from its name on; of a call that takes two lines, the last.
+#[track_caller]
+fn shown(printed: &str, name: &str) -> Vec<String> {
+    let from_name = |line: &str| {
+        let (_, rest) =
+            line.split_once(&format!(".{name}")).filter(|_| !line.ends_with('{') && !line.contains("-- "))?;
+        (!rest.starts_with(|c: char| c.is_alphanumeric() || c == '_')).then(|| format!("{name}{rest}"))
+    };
+    printed.lines().filter_map(from_name).collect()
+}
+
+/// The first event of a kind that a function has.
+#[track_caller]
+fn first<'a>(events: &'a [Value], kind: &str, name: &str) -> &'a Value {
+    let found = events.iter().find(|event| count(std::slice::from_ref(event), kind, name) == 1);
+    found.unwrap_or_else(|| panic!("no {kind} of {name}"))
 }
 
 /// Traces a command that succeeds.

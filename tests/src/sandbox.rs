@@ -57,11 +57,22 @@ impl Sandbox {
         self.mounts.push(self.path(name));
     }
 
-    /// `line` is split at spaces, and the word `tracer` is the binary under test.
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::write(self.path(name), contents).unwrap();
+    }
+
+    /// `line` is split at spaces outside single quotes, and the word `tracer` is the binary under test.
     pub fn command(&self, line: &str) -> Command {
         let resolve =
             |word: &str| if word == "tracer" { from_environment("TRACER_TEST_BINARY") } else { word.into() };
-        let mut words = line.split_whitespace().map(resolve);
+        let pieces = line.split('\'').enumerate();
+        let words =
+            pieces.flat_map(
+                |(place, piece)| {
+                    if place % 2 == 1 { vec![piece] } else { piece.split_whitespace().collect() }
+                },
+            );
+        let mut words = words.map(resolve);
         let program = words.next().unwrap();
         let mut command = Command::new(if program.starts_with(".") {
             self.directory.path().join(program)
@@ -120,6 +131,11 @@ impl Sandbox {
     #[track_caller]
     pub fn report(&self, trace: &str) -> Report {
         Report(self.json(&format!("report {trace}")))
+    }
+
+    #[track_caller]
+    pub fn print(&self, arguments: &str) -> String {
+        self.tracer(&format!("print {arguments}")).succeeded().stdout
     }
 
     #[track_caller]

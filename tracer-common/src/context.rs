@@ -25,27 +25,39 @@ pub struct Frame {
     pub start_ns: u64,
     /// [`Context::probe_ns`] at entry.
     pub probe_mark: u64,
+    /// [`Context::recorded_ns`] at entry.
+    pub recorded_mark: u64,
     /// Its low half. While the stack still holds it, the call has not been left.
     pub return_address: u32,
     pub function: u32,
     /// The function's epoch at entry.
     pub epoch: u32,
-    pub flags: u32,
+    pub flags: u8,
+    /// How it ended, once it is closed.
+    pub end: u8,
+    /// Where the entries that wait in the workspace end, with this one's.
+    pub kept_end: u16,
 }
 
 impl Frame {
     /// The entry is in the trace.
-    pub const RECORDED: u32 = 1;
+    pub const RECORDED: u8 = 1;
     /// A return probe will report the exit.
-    pub const TRAMPOLINE: u32 = 2;
-    pub const KERNEL: u32 = 4;
+    pub const TRAMPOLINE: u8 = 2;
+    pub const KERNEL: u8 = 4;
     /// It has jumped to a probed function, and ends when that does.
-    pub const TAIL_CALLED: u32 = 8;
+    pub const TAIL_CALLED: u8 = 8;
     /// It has reached a `.part` clone.
-    pub const IN_PART: u32 = 16;
+    pub const IN_PART: u8 = 16;
+    /// It has a level in the context's metering trail.
+    pub const FIRED: u8 = 32;
+    /// Its exit has values to capture, or a test to pass.
+    pub const CAPTURES: u8 = 64;
+    /// It began at a `call` instruction, and lies between the caller's frame and the callee's.
+    pub const CALL_SITE: u8 = 128;
 
     #[inline(always)]
-    pub const fn has(&self, flags: u32) -> bool {
+    pub const fn has(&self, flags: u8) -> bool {
         self.flags & flags != 0
     }
 }
@@ -64,6 +76,8 @@ pub struct Moment {
     pub stack_base: u64,
     /// [`Context::probe_ns`] before the hit.
     pub probe_mark: u64,
+    /// The return value, where the program has no registers.
+    pub result: u64,
     pub cost_ns: u32,
     pub tid: u32,
     /// How the call ends, if this is an exit that is taken; otherwise [`Self::NO_EXIT`].
@@ -100,6 +114,19 @@ pub struct Context {
     pub next_fiber_size: u64,
     /// The calibrated cost of every hit so far.
     pub probe_ns: u64,
+    /// The durations of the recorded calls that have ended, without those that they hold.
+    pub recorded_ns: u64,
+    /// The process's id as the tracer sees it.
+    pub pid: u32,
+    /// The frames from `depth` up to this have been closed, and their exits are still to be written.
+    pub closed_depth: u32,
+    /// Of the frame that an entry is making.
+    pub entry_probe_mark: u64,
+    pub new_flags: u8,
+    pub padding: u8,
+    pub new_kept_end: u16,
+    /// The sampler and the metering chain have chosen the call.
+    pub is_chosen: u32,
     pub depth: u32,
     pub recorded_depth: u32,
     pub frames: [Frame; MAX_DEPTH],

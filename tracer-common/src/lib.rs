@@ -5,9 +5,12 @@
 #![cfg_attr(not(test), no_std)]
 #![cfg_attr(target_arch = "bpf", feature(core_intrinsics), expect(internal_features, reason = "BPF atomics"))]
 
+pub mod capture;
 pub mod context;
 pub mod filter;
 pub mod id;
+pub mod looping;
+pub mod meter;
 pub mod record;
 pub mod sample;
 pub mod shared;

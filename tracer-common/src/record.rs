@@ -17,6 +17,8 @@ pub mod kind {
     pub const FATAL_SIGNAL: u8 = 8;
     pub const THREAD_EXIT: u8 = 9;
     pub const PROCESS_EXIT: u8 = 10;
+    /// Added to an entry, an exit or a point that is a [`crate::capture::Captured`].
+    pub const WITH_VALUES: u8 = 128;
 }
 
 /// Values of [`Head::end`].
@@ -28,6 +30,8 @@ pub mod end {
     pub const DISARMED: u8 = 3;
     /// The kernel dropped the return probe.
     pub const LOST: u8 = 4;
+    /// On an entry: it was held back until its exit, whose time it has.
+    pub const LATE: u8 = 5;
 }
 
 #[repr(C)]

@@ -12,7 +12,7 @@ pub enum Ending {
 }
 
 /// The cookie. From bit 0: function (22), ending (2; zero if the site is no entry), flags (7),
-/// generation (6), and then either an entry's stack offset (27) or a tail call's condition (5) and callee (22).
+/// generation (6), and then either a stack offset (17) and two more flags, or a tail call's condition (5) and callee (22).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Site(pub u64);
 
@@ -35,6 +35,28 @@ impl Site {
     pub const SWAP_CONTEXT: u64 = 1 << 29;
     /// A call of `setcontext`.
     pub const SET_CONTEXT: u64 = 1 << 30;
+
+    /// The probe is inside a function, so its position is just below the stack pointer.
+    const INNER: u64 = 1 << (DETAIL + 17);
+    /// The instruction follows a call that is probed at its call site, which therefore ends here.
+    const RESUMES: u64 = 1 << (DETAIL + 18);
+
+    pub const fn inner(self, resumes: bool) -> Self {
+        self.with(Self::INNER | (resumes as u64 * Self::RESUMES))
+    }
+
+    pub const fn is_inner(self) -> bool {
+        self.0 & (Self::INNER | Self::TAIL_CALL) == Self::INNER
+    }
+
+    pub const fn resumes(self) -> bool {
+        self.0 & (Self::RESUMES | Self::TAIL_CALL) == Self::RESUMES
+    }
+
+    /// Added to the stack pointer, gives the position. An inner one lies between a caller's and its callee's.
+    pub const fn position_offset(self) -> u64 {
+        self.stack_offset().wrapping_sub(4 * self.is_inner() as u64)
+    }
 
     pub const fn with(self, flags: u64) -> Self {
         Self(self.0 | flags)
@@ -75,7 +97,7 @@ impl Site {
     }
 
     pub const fn stack_offset(self) -> u64 {
-        if self.has(Self::TAIL_CALL) { 0 } else { self.0 >> DETAIL }
+        if self.has(Self::TAIL_CALL) { 0 } else { (self.0 >> DETAIL) % (1 << 17) }
     }
 
     /// A tail call. `condition` is the low nibble of a conditional jump's opcode; `callee` is 0 if not probed.
@@ -133,12 +155,14 @@ mod tests {
     proptest::proptest! {
         #![proptest_config(crate::seeded())]
         #[test]
-        fn entries_keep_their_fields(function in 0..1u32 << 22, offset in 0..1u32 << 27, made in 0..9999u32, age in 0..64u32) {
+        fn entries_keep_their_fields(function in 0..1u32 << 22, offset in 0..1u32 << 17, made in 0..9999u32, age in 0..64u32) {
             let site = Site(Site::GO).with_function(function).with_entry(Ending::Sites, offset).with_generation(made);
             assert_eq!((site.function(), site.stack_offset()), (function, u64::from(offset)));
             assert_eq!(site.generation(made + age), made);
             assert!(site.ends_by(Ending::Sites) && site.has(Site::GO) && !site.is_exit());
-            assert!(!site.without_entry().is_entry());
+            assert!(!site.without_entry().is_entry() && !site.is_inner());
+            let inner = site.inner(age % 2 == 0);
+            assert_eq!((inner.position_offset().wrapping_add(4), inner.resumes()), (u64::from(offset), age % 2 == 0));
         }
 
         #[test]

@@ -1,5 +1,6 @@
 //! Settings and counters, in maps that the daemon has mapped into its own memory.
 
+use crate::meter::{Chain, MAX_LINKS};
 use crate::shared::Shared;
 
 /// The slot of the tracer's own calibration stubs. Probed functions start after it.
@@ -85,6 +86,11 @@ pub struct Settings {
     pub running: Shared<u32>,
     pub filter_bank: Shared<u32>,
     pub scope: Shared<u32>,
+    /// The programs that capture values and meter are loaded, and the lean ones hand over to them.
+    pub is_rich: Shared<u32>,
+    /// The generation of the metering chain in force, or 0 if it is empty.
+    pub metering: Shared<u32>,
+    pub chains: [Chain; 2],
     /// The tracer's two processes, whose own work is not traced.
     pub daemon_pid: Shared<u32>,
     pub guardian_pid: Shared<u32>,
@@ -106,6 +112,13 @@ pub struct Settings {
     pub contexts_made: Shared<u64>,
 }
 
+impl Settings {
+    #[inline(always)]
+    pub fn chain(&self, generation: u32) -> &Chain {
+        &self.chains[generation as usize & 1]
+    }
+}
+
 /// One function's entry in the function map.
 #[repr(C)]
 #[derive(Default)]
@@ -125,6 +138,16 @@ pub struct Function {
     pub generation: Shared<u32>,
     /// Counts the times its exits were disarmed. A frame of an older epoch will see no exit.
     pub epoch: Shared<u32>,
+    /// The key of its [`crate::capture::Descriptor`], or 0.
+    pub capture: Shared<u32>,
+    /// The generation of the chain that has labelled it a hotspot.
+    pub hotspot_in: Shared<u32>,
+    /// The generation of the chain that has disabled it, and which link did.
+    verdict: Shared<u64>,
+    /// A bit for each pattern of a `dynamic` flag that it matches.
+    pub flag_patterns: Shared<u64>,
+    /// For each of the two chains, and each link: which of its patterns the function matches.
+    tags: [[Shared<u8>; MAX_LINKS]; 2],
 }
 
 impl Function {
@@ -133,9 +156,28 @@ impl Function {
     pub const REENTERS: u32 = 2;
     /// Calls are recorded as point events, even if they keep a frame.
     pub const POINTS: u32 = 4;
+    /// Other events depend on each of its calls, so metering neither skips nor disables it.
+    pub const ESSENTIAL: u32 = 8;
 
     #[inline(always)]
     pub fn has(&self, flags: u32) -> bool {
         self.flags.get() & flags != 0
+    }
+
+    #[inline(always)]
+    pub fn tag(&self, generation: u32, link: usize) -> &Shared<u8> {
+        &self.tags[generation as usize & 1][link % MAX_LINKS]
+    }
+
+    #[inline(always)]
+    pub(crate) fn disable(&self, generation: u32, link: usize) {
+        self.verdict.set(u64::from(generation) << 32 | (link as u64 + 1));
+    }
+
+    /// The link of that chain that has disabled it.
+    #[inline(always)]
+    pub fn disabled_by(&self, generation: u32) -> Option<usize> {
+        let verdict = self.verdict.get();
+        (verdict as u32 as usize).checked_sub(1).filter(|_| verdict >> 32 == u64::from(generation))
     }
 }

@@ -73,6 +73,35 @@ pub fn closest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -
     scored.filter(|(distance, _)| *distance <= most).min().map(|(_, candidate)| candidate)
 }
 
+/// The fix for a word that is none of the choices.
+pub fn did_you_mean<'a>(typed: &str, choices: impl IntoIterator<Item = &'a str>) -> String {
+    let choices: Vec<&str> = choices.into_iter().collect();
+    let lowered = typed.to_lowercase();
+    let is_extension = |choice: &&str| lowered.len() > 2 && choice.to_lowercase().starts_with(&lowered);
+    match closest(typed, choices.iter().copied()).or_else(|| choices.iter().copied().find(is_extension)) {
+        Some(meant) => format!("did you mean `{meant}`?"),
+        None if choices.is_empty() => "there are none".to_owned(),
+        None => format!("there are: {}", some_of(&choices, 20)),
+    }
+}
+
+/// In decimal, or with `0x`, `0o` or `0b`.
+pub fn integer(text: &str) -> Option<i128> {
+    let text = text.to_lowercase().replace('_', "");
+    let (sign, digits) = text.strip_prefix('-').map_or((1, text.as_str()), |digits| (-1, digits));
+    let prefixed = [("0x", 16), ("0o", 8), ("0b", 2)]
+        .into_iter()
+        .find_map(|(prefix, radix)| Some((digits.strip_prefix(prefix)?, radix)));
+    let (digits, radix) = prefixed.unwrap_or((digits, 10));
+    Some(sign * i128::from(u64::from_str_radix(digits, radix).ok()?))
+}
+
+/// `ENOENT`
+pub fn errno_name(number: i64) -> Option<String> {
+    let errno = nix::errno::Errno::from_raw(number.try_into().ok()?);
+    (errno != nix::errno::Errno::UnknownErrno).then(|| format!("{errno:?}"))
+}
+
 /// As a shell needs it.
 pub fn quoted(word: &str) -> String {
     let is_plain = !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "_-./:=,%+".contains(c));

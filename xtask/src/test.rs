@@ -45,7 +45,10 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         Command::new(suite("unprivileged")?).envs(setting.variables()).run()?;
     }
     if wants(Stage::Host) {
-        apt::install("the tests on real programs", &["sqlite3", "bpftrace", "mount", "util-linux"])?;
+        apt::install(
+            "the tests on real programs",
+            &["sqlite3", "bpftrace", "python3", "mount", "util-linux"],
+        )?;
         setting.as_root("kernel", &[])?.args(["--skip", "guest::"]).args(&arguments.filters).run()?;
     }
     if wants(Stage::Analysis) {
@@ -86,7 +89,7 @@ fn lint() -> Result<()> {
             .arg(fixtures.join(source))
             .run()?;
     }
-    ["safety/grow.go", "symbols/gonames.go"]
+    ["safety/grow.go", "symbols/gonames.go", "values/values.go"]
         .iter()
         .try_for_each(|source| Command::new("go").arg("vet").arg(fixtures.join(source)).run())
 }
@@ -100,7 +103,7 @@ pub fn build_binary() -> Result<PathBuf> {
 
 /// Builds a target of the fixtures' makefile, and returns where they are.
 pub fn build_fixtures(target: &str) -> Result<PathBuf> {
-    apt::install("the fixtures", &["build-essential", "golang-go", "lld", "xz-utils"])?;
+    apt::install("the fixtures", &["build-essential", "golang-go", "lld", "systemtap-sdt-dev", "xz-utils"])?;
     let output = target_dir().join("fixtures");
     std::fs::create_dir_all(&output)?;
     Command::new("make")

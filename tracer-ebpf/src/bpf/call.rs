@@ -1,4 +1,4 @@
-//! The beginning of a call: filter, count, sample, record.
+//! The beginning of a call: filter, count, sample, meter, record.
 
 use tracer_common::context::{Frame, MAX_DEPTH};
 use tracer_common::record::{Head, Lifecycle, end, kind};
@@ -9,7 +9,7 @@ use tracer_common::tables::Function;
 use super::emit::{describe, emit};
 use super::helpers::{current_task, random};
 use super::hit::{Hit, is_wanted};
-use super::stack;
+use super::{capture, meter, stack};
 
 #[inline(always)]
 pub fn count_and_sample(function: &Function) -> bool {
@@ -24,7 +24,6 @@ pub fn events_of(function: &Function, site: Site) -> u64 {
 
 #[inline(always)]
 pub fn enter(hit: &Hit) {
-    stack::close_abandoned(hit);
     if continues_open_call(hit) {
         return;
     }
@@ -51,65 +50,85 @@ fn continues_open_call(hit: &Hit) -> bool {
         return false;
     }
     top.flags = (top.flags & !(Frame::TAIL_CALLED | Frame::IN_PART))
-        | (u32::from(hit.site().has(Site::PART)) * Frame::IN_PART);
+        | (u8::from(hit.site().has(Site::PART)) * Frame::IN_PART);
+    true
+}
+
+/// Returns whether the call got a frame.
+#[inline(never)]
+fn begin(hit: &Hit, epoch: u32) -> bool {
+    let (context, function) = (hit.context(), hit.function);
+    if hit.is_rich() && function.disabled_by(hit.settings.metering.get()).is_some() {
+        return false;
+    }
+    context.is_chosen = count_and_sample(function).into();
+    let is_point = || events_of(function, hit.site()) == 1;
+    if context.depth as usize >= MAX_DEPTH && !is_point() {
+        hit.settings.too_deep.add(context.is_chosen.into());
+        return false;
+    }
+    context.entry_probe_mark = context.probe_ns;
+    (context.new_flags, context.new_kept_end) = (0, stack::kept_end(context, context.depth));
+    let metering = if hit.is_rich() { hit.settings.metering.get() } else { 0 };
+    if metering != 0 && meter::enter(hit, metering) {
+        context.new_flags = Frame::FIRED;
+        context.is_chosen |= u32::from(function.has(Function::ESSENTIAL));
+    }
+    if context.is_chosen != 0 {
+        if context.announced == 0 {
+            context.announced = announce(hit).into();
+        }
+        if hit.is_rich() && function.capture.get() != 0 {
+            capture::enter(hit, is_point());
+        } else {
+            write_entry(hit, is_point());
+        }
+    }
+    if is_point() {
+        if hit.is_rich() && context.new_flags & Frame::FIRED != 0 {
+            meter::leave_point(hit);
+        }
+        context.new_flags = 0;
+    }
+    if hit.site().ends_by(Ending::Unseen) || (context.new_flags == 0 && !function.has(Function::REENTERS)) {
+        return false;
+    }
+    push(hit, epoch)
+}
+
+#[inline(always)]
+fn push(hit: &Hit, epoch: u32) -> bool {
+    let (context, site) = (hit.context(), hit.site());
+    let Some(frame) = stack::frame(context, context.depth) else { return false };
+    let by_trampoline = site.ends_by(Ending::Trampoline);
+    frame.position = hit.position();
+    frame.start_ns = context.moment.time_ns;
+    frame.probe_mark = context.entry_probe_mark;
+    frame.recorded_mark = context.recorded_ns;
+    frame.function = site.function();
+    frame.epoch = epoch;
+    frame.kept_end = context.new_kept_end;
+    frame.flags = context.new_flags
+        | (u8::from(by_trampoline) * Frame::TRAMPOLINE)
+        | (u8::from(hit.in_kernel()) * Frame::KERNEL)
+        | (u8::from(site.has(Site::PART)) * Frame::IN_PART)
+        | (u8::from(site.is_inner()) * Frame::CALL_SITE);
+    frame.return_address = if by_trampoline { 0 } else { hit.read_stack(hit.position()).unwrap_or(0) as u32 };
+    context.depth += 1;
+    context.recorded_depth += u32::from(frame.flags & Frame::RECORDED);
     true
 }
 
 #[inline(never)]
-fn begin(hit: &Hit, epoch: u32) -> bool {
-    let (context, function) = (hit.context(), hit.function);
-    let sampled = count_and_sample(function);
-    let is_point = events_of(function, hit.site()) == 1;
-    let depth = context.depth as usize;
-    if depth >= MAX_DEPTH && !is_point {
-        hit.settings.too_deep.add(sampled.into());
-        return false;
+fn write_entry(hit: &Hit, is_point: bool) {
+    let mut record = Head::default();
+    hit.fill_entry(&mut record, is_point);
+    hit.charge_record();
+    if hit.context().announced != 0 && emit(hit.program, &record) {
+        hit.context().new_flags |= Frame::RECORDED;
+    } else {
+        hit.lose_entry(is_point);
     }
-    let probe_mark = context.probe_ns;
-    let recorded = sampled && record_entry(hit, is_point) && !is_point;
-    if hit.site().ends_by(Ending::Unseen) || !(recorded || function.has(Function::REENTERS)) {
-        return false;
-    }
-    let Some(frame) = stack::frame(context, depth as u32) else { return false };
-    let by_trampoline = hit.site().ends_by(Ending::Trampoline);
-    frame.position = hit.position();
-    frame.start_ns = hit.moment().time_ns;
-    frame.probe_mark = probe_mark;
-    frame.function = hit.site().function();
-    frame.epoch = epoch;
-    frame.flags = (u32::from(recorded) * Frame::RECORDED)
-        | (u32::from(by_trampoline) * Frame::TRAMPOLINE)
-        | (u32::from(hit.in_kernel()) * Frame::KERNEL)
-        | (u32::from(hit.site().has(Site::PART)) * Frame::IN_PART);
-    frame.return_address = if by_trampoline { 0 } else { hit.read_stack(hit.position()).unwrap_or(0) as u32 };
-    context.depth += 1;
-    context.recorded_depth += u32::from(recorded);
-    true
-}
-
-/// If the entry is lost then so is the exit, which would have nothing to match.
-#[inline(always)]
-fn record_entry(hit: &Hit, is_point: bool) -> bool {
-    let context = hit.context();
-    if context.announced == 0 {
-        context.announced = announce(hit).into();
-    }
-    let record = Head {
-        time_ns: hit.moment().time_ns,
-        context: context.serial,
-        tid: hit.moment().tid,
-        function: hit.site().function(),
-        depth: context.recorded_depth as u16,
-        kind: if is_point { kind::POINT } else { kind::ENTER },
-        end: 0,
-        probe_ns: 0,
-    };
-    context.probe_ns += u64::from(hit.settings.costs.record.get());
-    let written = context.announced != 0 && emit(hit.program, &record);
-    if !written {
-        hit.settings.lost.add(if is_point { 1 } else { 2 });
-    }
-    written
 }
 
 #[inline(never)]

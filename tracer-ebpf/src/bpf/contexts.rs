@@ -2,10 +2,11 @@
 
 use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
+use aya_ebpf::maps::HashMap;
 use tracer_common::context::{Context, ContextKey};
 use tracer_common::tables::Settings;
 
-use super::maps::{BLANK_CONTEXT, CONTEXTS};
+use super::maps::{CONTEXTS, TRAILS, WORKSPACES, blank};
 use super::task::Task;
 
 #[inline(always)]
@@ -31,7 +32,7 @@ pub fn find_or_create(settings: &Settings, key: &ContextKey) -> Option<&'static 
 
 #[inline(never)]
 fn create(settings: &Settings, key: &ContextKey) {
-    let Some(blank) = BLANK_CONTEXT.get(0) else { return };
+    let Some(blank) = blank::<Context>() else { return };
     if let Err(error) = CONTEXTS.insert(key, blank, BPF_NOEXIST.into()) {
         aya_log_ebpf::debug!((), "no room for a context: error {}", error);
     }
@@ -39,5 +40,22 @@ fn create(settings: &Settings, key: &ContextKey) {
         context.key = *key;
         context.serial = settings.contexts_made.add(1) as u32 + 1;
         context.tid = if key.tid == 0 { 0 } else { Task::current().tid(settings) };
+        context.pid = if key.pid == 0 { 0 } else { Task::current().pid(settings) };
     }
+}
+
+/// A context's entry in another map, made on first use.
+#[inline(always)]
+pub fn companion<T>(map: &HashMap<ContextKey, T>, key: &ContextKey) -> Option<&'static mut T> {
+    // SAFETY: as in `find`.
+    let find = || map.get_ptr_mut(key).map(|value| unsafe { &mut *value });
+    find().or_else(|| {
+        let _ = map.insert(key, blank::<T>()?, BPF_NOEXIST.into());
+        find()
+    })
+}
+
+#[inline(always)]
+pub fn remove(key: &ContextKey) {
+    let _ = (CONTEXTS.remove(key), WORKSPACES.remove(key), TRAILS.remove(key));
 }

@@ -14,10 +14,16 @@ use super::task::{Task, member};
 /// Returns whether the ring had room.
 #[inline(always)]
 pub fn emit<T>(program: ProgramContext, record: &T) -> bool {
-    let (map, data) = (ptr::from_ref(&EVENTS).cast_mut(), ptr::from_ref(record).cast_mut());
-    // SAFETY: `record` is readable for its size. aya's own wrapper throws the result away.
+    emit_bytes(program, ptr::from_ref(record).cast(), size_of::<T>())
+}
+
+#[inline(always)]
+pub fn emit_bytes(program: ProgramContext, start: *const u8, size: usize) -> bool {
+    let map = ptr::from_ref(&EVENTS).cast_mut();
+    // SAFETY: the verifier checks that the bytes are readable. aya's own wrapper throws the result away.
     unsafe {
-        bpf_perf_event_output(program, map.cast(), BPF_F_CURRENT_CPU, data.cast(), size_of::<T>() as u64) == 0
+        bpf_perf_event_output(program, map.cast(), BPF_F_CURRENT_CPU, start.cast_mut().cast(), size as u64)
+            == 0
     }
 }
 

@@ -58,25 +58,11 @@ pub fn read_user(address: u64) -> Option<u64> {
     unsafe { bpf_probe_read_user(address as *const u64) }.ok()
 }
 
-/// One round of a loop. A type, not a closure, so that its state is a plain pointer to the BPF stack.
-pub trait Step<State> {
-    /// Returns whether to go on.
-    fn step(state: &State, round: u32) -> bool;
-}
-
-/// Runs up to `rounds` steps. The verifier checks the step once, not once a round.
+/// The number, if it is at most `most`, in a form whose bound the verifier can see.
 #[inline(always)]
-pub fn repeat<S: Step<State>, State>(rounds: u32, state: &State) {
-    extern "C" fn callback<S: Step<State>, State>(round: u64, state: &State) -> u64 {
-        u64::from(!S::step(state, round as u32))
-    }
-    // SAFETY: the callback has the signature that the helper expects, and only reads through `state`.
-    unsafe {
-        generated::bpf_loop(
-            rounds,
-            callback::<S, State> as *mut c_void,
-            ptr::from_ref(state).cast_mut().cast(),
-            0,
-        );
-    }
+pub fn bounded(number: u64, most: usize) -> Option<usize> {
+    let mut number = number as usize;
+    // SAFETY: it does nothing, but keeps the bounds check and the use on one register.
+    unsafe { core::arch::asm!("/* {0} */", inout(reg) number, options(nomem, nostack, preserves_flags)) };
+    (number <= most).then_some(number)
 }

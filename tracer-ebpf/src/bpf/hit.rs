@@ -2,12 +2,14 @@
 //!
 //! The verifier allows a chain of 8 calls and 512 bytes of stack, which is what the `inline` attributes are set for.
 
-use tracer_common::context::{Context, Moment};
+use tracer_common::context::{Context, Frame, Moment};
+use tracer_common::record::{Head, end, kind};
 use tracer_common::site::Site;
 use tracer_common::tables::{CALIBRATION_FUNCTION, Function, Settings};
 
 use super::helpers::{ProgramContext, read_user};
 use super::maps::{ALARMS, FILTERS};
+use super::settle::settle;
 use super::task::Task;
 use super::{call, contexts, scope, stack};
 
@@ -16,6 +18,15 @@ pub struct Hit {
     pub settings: &'static Settings,
     pub function: &'static Function,
     pub context: *mut Context,
+    /// Constant in each program, so the verifier neither checks nor keeps the code that it rules out.
+    pub build: u64,
+}
+
+/// Bits of [`Hit::build`].
+pub mod build {
+    /// It captures values and meters. Such a program takes several times longer to load.
+    pub const RICH: u64 = 1;
+    pub const FENTRY: u64 = 2;
 }
 
 impl Hit {
@@ -53,11 +64,14 @@ impl Hit {
         let context = self.context();
         context.moment.probe_mark = context.probe_ns;
         if self.site().is_entry() {
+            stack::close_abandoned(self);
+            settle(self);
             call::enter(self);
         }
         if self.moment().end != Moment::NO_EXIT {
             stack::leave(self);
         }
+        settle(self);
         context.probe_ns += u64::from(context.moment.cost_ns);
         charge(
             self.function,
@@ -70,6 +84,55 @@ impl Hit {
     #[inline(always)]
     pub fn in_kernel(&self) -> bool {
         (self.position() as i64) < 0
+    }
+
+    #[inline(always)]
+    pub fn is_rich(&self) -> bool {
+        self.build & build::RICH != 0
+    }
+
+    #[inline(always)]
+    pub fn has_registers(&self) -> bool {
+        self.build & build::FENTRY == 0
+    }
+
+    #[inline(always)]
+    pub fn charge_record(&self) {
+        self.context().probe_ns += u64::from(self.settings.costs.record.get());
+    }
+
+    #[inline(always)]
+    pub fn fill_entry(&self, head: &mut Head, is_point: bool) {
+        let context = self.context();
+        *head = Head {
+            time_ns: context.moment.time_ns,
+            context: context.serial,
+            tid: context.moment.tid,
+            function: self.site().function(),
+            depth: context.recorded_depth as u16,
+            kind: if is_point { kind::POINT } else { kind::ENTER },
+            end: 0,
+            probe_ns: 0,
+        };
+    }
+
+    #[inline(always)]
+    pub fn fill_exit(&self, head: &mut Head, frame: &Frame) {
+        self.fill_entry(head, false);
+        (head.function, head.depth, head.kind, head.end) =
+            (frame.function, head.depth.wrapping_sub(1), kind::EXIT, frame.end);
+        head.probe_ns = self.context().probe_ns.wrapping_sub(frame.probe_mark);
+    }
+
+    /// If the entry is lost then so is the exit, which would have nothing to match.
+    #[inline(always)]
+    pub fn lose_entry(&self, is_point: bool) {
+        self.settings.lost.add(2 - u64::from(is_point));
+    }
+
+    #[inline(always)]
+    pub fn lose_exit(&self, frame: &Frame) {
+        self.settings.lost.add((frame.end != end::LOST).into());
     }
 }
 

@@ -7,35 +7,58 @@ use tracer_common::site::Site;
 
 use super::contexts;
 use super::helpers::{ProgramContext, cookie, cpu, current_task, now};
-use super::hit::{Hit, charge, lose_call, thread_in_scope};
+use super::hit::{Hit, build, charge, lose_call, thread_in_scope};
 use super::maps::{FUNCTIONS, SETTINGS};
 use super::task::member;
 
 /// A task's kernel stack is this large, except with KASAN.
 const TASK_STACK_SIZE: u64 = 16 << 10;
 
-#[unsafe(no_mangle)]
-#[unsafe(link_section = "kprobe/entry")]
-extern "C" fn kprobe_entry(registers: &mut pt_regs) -> u32 {
-    handle(core::ptr::from_mut(registers).cast(), registers.rsp, false)
+/// Defines a program and its rich twin. The daemon links one or the other.
+macro_rules! twins {
+    ($($lean:ident in $section:literal, $rich:ident in $rich_section:literal = $body:ident($argument:ty);)*) => {$(
+        #[unsafe(no_mangle)]
+        #[unsafe(link_section = $section)]
+        extern "C" fn $lean(argument: $argument) -> u32 {
+            $body(argument, 0)
+        }
+
+        #[unsafe(no_mangle)]
+        #[unsafe(link_section = $rich_section)]
+        extern "C" fn $rich(argument: $argument) -> u32 {
+            $body(argument, build::RICH)
+        }
+    )*};
 }
 
-#[unsafe(no_mangle)]
-#[unsafe(link_section = "kretprobe/return")]
-extern "C" fn kprobe_return(registers: &mut pt_regs) -> u32 {
-    handle(core::ptr::from_mut(registers).cast(), registers.rsp - 8, true)
+twins! {
+    kprobe_entry in "kprobe/entry", rich_kprobe_entry in "kprobe/rich_entry" = at_kprobe(&mut pt_regs);
+    kprobe_return in "kretprobe/return", rich_kprobe_return in "kretprobe/rich_return" = at_kretprobe(&mut pt_regs);
+    fentry in "fentry/entry", rich_fentry in "fentry/rich_entry" = at_fentry(ProgramContext);
+    fexit in "fexit/return", rich_fexit in "fexit/rich_return" = at_fexit(ProgramContext);
 }
 
-#[unsafe(no_mangle)]
-#[unsafe(link_section = "fentry/entry")]
-extern "C" fn fentry(arguments: ProgramContext) -> u32 {
-    handle(arguments, address_of(arguments), false)
+#[inline(always)]
+fn at_kprobe(registers: &mut pt_regs, build: u64) -> u32 {
+    handle(core::ptr::from_mut(registers).cast(), registers.rsp, None, build)
 }
 
-#[unsafe(no_mangle)]
-#[unsafe(link_section = "fexit/return")]
-extern "C" fn fexit(arguments: ProgramContext) -> u32 {
-    handle(arguments, address_of(arguments), true)
+#[inline(always)]
+fn at_kretprobe(registers: &mut pt_regs, build: u64) -> u32 {
+    handle(core::ptr::from_mut(registers).cast(), registers.rsp - 8, Some(0), build)
+}
+
+#[inline(always)]
+fn at_fentry(arguments: ProgramContext, build: u64) -> u32 {
+    handle(arguments, address_of(arguments), None, build | build::FENTRY)
+}
+
+#[inline(always)]
+fn at_fexit(arguments: ProgramContext, build: u64) -> u32 {
+    let mut result = 0;
+    // SAFETY: the helper writes one word.
+    unsafe { aya_ebpf::helpers::generated::bpf_get_func_ret(arguments, &raw mut result) };
+    handle(arguments, address_of(arguments), Some(result), build | build::FENTRY)
 }
 
 /// The arguments lie on the stack, in the same place at entry and exit, so they serve as the position.
@@ -46,7 +69,8 @@ fn address_of(arguments: ProgramContext) -> u64 {
 }
 
 #[inline(always)]
-fn handle(program: ProgramContext, position: u64, returning: bool) -> u32 {
+fn handle(program: ProgramContext, position: u64, result: Option<u64>, build: u64) -> u32 {
+    let returning = result.is_some();
     let site = Site(cookie(program));
     let site = if returning { site.without_entry() } else { site };
     let (Some(settings), Some(function)) = (SETTINGS.get(0), FUNCTIONS.get(site.function())) else {
@@ -80,12 +104,13 @@ fn handle(program: ProgramContext, position: u64, returning: bool) -> u32 {
         position,
         stack_base: 0,
         probe_mark: 0,
+        result: result.unwrap_or(0),
         cost_ns,
         tid,
         end,
         is_framed: 0,
     };
-    let hit = Hit { program, settings, function, context };
+    let hit = Hit { program, settings, function, context, build };
     hit.handle();
     hit.context().busy = 0;
     0

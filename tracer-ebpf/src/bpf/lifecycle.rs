@@ -7,12 +7,13 @@ use tracer_common::context::ContextKey;
 use tracer_common::record::{Lifecycle, kind};
 use tracer_common::tables::{CALIBRATION_FUNCTION, MAX_CGROUP_PATH, Settings, membership, scope};
 
-use super::contexts::{find, thread_key};
+use super::contexts::{find, remove, thread_key};
 use super::emit::{describe, emit};
 use super::helpers::{read_kernel, try_read_kernel};
 use super::hit::Hit;
-use super::maps::{CONTEXTS, FUNCTIONS, PROCESSES, SETTINGS};
+use super::maps::{FUNCTIONS, PROCESSES, SETTINGS};
 use super::scope::membership_of;
+use super::settle::settle;
 use super::stack;
 use super::task::{Task, member};
 
@@ -49,8 +50,10 @@ fn end_thread(
     };
     let is_announced = context.announced != 0;
     (context.busy, context.moment.time_ns, context.moment.position) = (1, time_ns, 0);
-    stack::close_all(&Hit { program: program.as_ptr(), settings, function, context });
-    let _ = CONTEXTS.remove(key);
+    let hit = Hit { program: program.as_ptr(), settings, function, context, build: 0 };
+    stack::close_all(&hit);
+    settle(&hit);
+    remove(key);
     is_announced
 }
 

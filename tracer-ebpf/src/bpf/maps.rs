@@ -2,9 +2,11 @@
 
 use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC};
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{Array, HashMap, PerfEventByteArray, RingBuf};
+use aya_ebpf::maps::{Array, HashMap, PerfEventByteArray, ProgramArray, RingBuf};
+use tracer_common::capture::{Descriptor, MAX_DESCRIPTORS, Workspace};
 use tracer_common::context::{Context, ContextKey, MAX_CONTEXTS};
 use tracer_common::filter::Listing;
+use tracer_common::meter::{Cell, CellKey, Trail};
 use tracer_common::tables::{Function, MAX_PROCESSES, Settings};
 
 #[map]
@@ -20,9 +22,38 @@ pub static FILTERS: Array<Listing> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 pub static CONTEXTS: HashMap<ContextKey, Context> =
     HashMap::with_max_entries(MAX_CONTEXTS, BPF_F_NO_PREALLOC);
 
-/// What a new context is copied from: it is too large for the BPF stack.
+/// These two hold what only some contexts need.
 #[map]
-pub static BLANK_CONTEXT: Array<Context> = Array::with_max_entries(1, 0);
+pub static WORKSPACES: HashMap<ContextKey, Workspace> =
+    HashMap::with_max_entries(MAX_CONTEXTS, BPF_F_NO_PREALLOC);
+
+#[map]
+pub static TRAILS: HashMap<ContextKey, Trail> = HashMap::with_max_entries(MAX_CONTEXTS, BPF_F_NO_PREALLOC);
+
+#[map]
+pub static DESCRIPTORS: HashMap<u32, Descriptor> =
+    HashMap::with_max_entries(MAX_DESCRIPTORS, BPF_F_NO_PREALLOC);
+
+#[map]
+pub static CELLS: HashMap<CellKey, Cell> = HashMap::with_max_entries(CellKey::MAX_CELLS, BPF_F_NO_PREALLOC);
+
+/// The rich twins of `user_site` and `user_return`. Programs in one array must have one attach type.
+#[map]
+pub static RICH_PROGRAMS: ProgramArray = ProgramArray::with_max_entries(2, 0);
+
+#[map]
+pub static RICH_SESSION: ProgramArray = ProgramArray::with_max_entries(1, 0);
+
+#[map]
+static ZEROES: Array<[u64; 2048]> = Array::with_max_entries(1, 0);
+
+/// What a new map value is copied from: most are too large for the BPF stack.
+#[inline(always)]
+pub fn blank<T>() -> Option<&'static T> {
+    const { assert!(size_of::<T>() <= size_of::<[u64; 2048]>()) };
+    // SAFETY: it is large enough, and all that is kept in maps is valid when zero.
+    ZEROES.get_ptr(0).map(|zeroes| unsafe { &*zeroes.cast() })
+}
 
 /// Process id, as the tracer sees it, to its `membership`.
 #[map]
@@ -31,6 +62,6 @@ pub static PROCESSES: HashMap<u32, u32> = HashMap::with_max_entries(MAX_PROCESSE
 #[map]
 pub static EVENTS: PerfEventByteArray = PerfEventByteArray::new(0);
 
-/// Functions that have used up their credit.
+/// Functions that have used up their credit, or that metering has disabled.
 #[map]
 pub static ALARMS: RingBuf = RingBuf::with_byte_size(1 << 16, 0);

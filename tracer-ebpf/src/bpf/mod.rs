@@ -1,12 +1,16 @@
 mod call;
+mod capture;
 mod contexts;
 mod emit;
+mod fetch;
 mod helpers;
 mod hit;
 mod kernel;
 mod lifecycle;
 mod maps;
+mod meter;
 mod scope;
+mod settle;
 mod stack;
 mod task;
 mod user;

@@ -2,12 +2,12 @@
 //! passing an exit (an exception, a `longjmp`) are noticed at the context's next hit.
 
 use tracer_common::context::{Context, Frame, MAX_DEPTH};
-use tracer_common::record::{Head, end, kind};
+use tracer_common::looping::{Step, repeat};
+use tracer_common::record::end;
 use tracer_common::site::Site;
 use tracer_common::tables::Function;
 
-use super::emit::emit;
-use super::helpers::{Step, repeat};
+use super::helpers::bounded;
 use super::hit::Hit;
 use super::maps::FUNCTIONS;
 
@@ -18,15 +18,19 @@ const CHECKED_FRAMES: u32 = 16;
 
 #[inline(always)]
 pub fn frame<'map>(context: *mut Context, index: u32) -> Option<&'map mut Frame> {
-    // The barrier keeps the bounds check and the use on one register, as the verifier needs.
-    let index = core::hint::black_box(u64::from(index)) as usize;
     // SAFETY: the index is in bounds, and the context outlives the program.
-    (index < MAX_DEPTH).then(|| unsafe { &mut (*context).frames[index] })
+    bounded(index.into(), MAX_DEPTH - 1).map(|index| unsafe { &mut (*context).frames[index] })
 }
 
 #[inline(always)]
 pub fn top<'map>(context: &mut Context) -> Option<&'map mut Frame> {
     frame(context, context.depth.wrapping_sub(1))
+}
+
+/// Where the entries that wait in the workspace end, for the frames below `depth`.
+#[inline(always)]
+pub fn kept_end(context: &mut Context, depth: u32) -> u16 {
+    frame(context, depth.wrapping_sub(1)).map_or(0, |frame| frame.kept_end)
 }
 
 /// At an entry: closes the frames that the program is no longer in.
@@ -61,7 +65,8 @@ pub fn leave(hit: &Hit) {
     if hit.site().has(Site::TAIL_CALL) && is_armed(hit.site().callee()) {
         top.flags |= Frame::TAIL_CALLED;
     } else {
-        pop(hit, if is_stale(top) { end::DISARMED } else { hit.moment().end as u8 });
+        let end = if is_stale(top) { end::DISARMED } else { hit.moment().end as u8 };
+        pop(hit, top, end);
         close_tail_callers(hit, hit.moment().end as u8);
     }
 }
@@ -123,6 +128,8 @@ impl Step<Hit> for FindAbandoned {
                 return false;
             }
             true
+        } else if frame.has(Frame::CALL_SITE) {
+            same_position
         } else if frame.has(Frame::TRAMPOLINE) && !same_position && !is_stale(frame) {
             return false;
         } else {
@@ -172,10 +179,12 @@ impl Step<Hit> for CloseAbandoned {
         } else if frame.has(Frame::KERNEL) {
             hit.settings.missed_returns.add(frame.has(Frame::RECORDED).into());
             end::LOST
+        } else if frame.has(Frame::CALL_SITE) && hit.site().resumes() && hit.position() == frame.position {
+            end::RETURN
         } else {
             end::UNWIND
         };
-        pop(hit, end);
+        pop(hit, frame, end);
         true
     }
 }
@@ -186,36 +195,16 @@ impl Step<Hit> for CloseTailCaller {
     #[inline(always)]
     fn step(hit: &Hit, _: u32) -> bool {
         let context = hit.context();
-        let jumped_here =
-            top(context).is_some_and(|top| top.has(Frame::TAIL_CALLED) && top.position == hit.position());
-        if jumped_here {
-            pop(hit, context.keep as u8);
-        }
-        jumped_here
+        let jumped_here = |top: &&mut Frame| top.has(Frame::TAIL_CALLED) && top.position == hit.position();
+        top(context).filter(jumped_here).map(|top| pop(hit, top, context.keep as u8)).is_some()
     }
 }
 
-#[inline(never)]
-fn pop(hit: &Hit, end: u8) {
+/// Closes the innermost frame; `settle` then writes its exit.
+#[inline(always)]
+fn pop(hit: &Hit, frame: &mut Frame, end: u8) {
     let context = hit.context();
-    let Some(frame) = top(context) else { return };
+    context.closed_depth = context.closed_depth.max(context.depth);
     context.depth -= 1;
-    if !frame.has(Frame::RECORDED) {
-        return;
-    }
-    context.recorded_depth = context.recorded_depth.wrapping_sub(1);
-    let record = Head {
-        time_ns: hit.moment().time_ns,
-        context: context.serial,
-        tid: hit.moment().tid,
-        function: frame.function,
-        depth: context.recorded_depth as u16,
-        kind: kind::EXIT,
-        end,
-        probe_ns: context.probe_ns.wrapping_sub(frame.probe_mark),
-    };
-    context.probe_ns += u64::from(hit.settings.costs.record.get());
-    if !emit(hit.program, &record) && end != end::LOST {
-        hit.settings.lost.add(1);
-    }
+    frame.end = end;
 }

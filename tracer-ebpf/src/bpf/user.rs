@@ -1,7 +1,7 @@
 //! The programs on uprobes.
 
 use aya_ebpf::bindings::pt_regs;
-use aya_ebpf::helpers::generated::bpf_get_func_ip;
+use aya_ebpf::helpers::generated::{bpf_get_func_ip, bpf_tail_call};
 use tracer_common::context::{Context, ContextKey, Moment};
 use tracer_common::record::end;
 use tracer_common::site::Site;
@@ -9,8 +9,8 @@ use tracer_common::tables::{Function, Settings};
 
 use super::contexts;
 use super::helpers::{ProgramContext, cookie, now, read_user};
-use super::hit::{Hit, charge, lose_call, thread_in_scope};
-use super::maps::{FUNCTIONS, SETTINGS};
+use super::hit::{Hit, build, charge, lose_call, thread_in_scope};
+use super::maps::{FUNCTIONS, RICH_PROGRAMS, RICH_SESSION, SETTINGS};
 
 /// Offsets in `ucontext_t`: `uc_stack.ss_sp`, `uc_stack.ss_size` and the saved stack pointer.
 const UCONTEXT_STACK: u64 = 16;
@@ -18,28 +18,56 @@ const UCONTEXT_STACK_SIZE: u64 = 32;
 const UCONTEXT_RSP: u64 = 160;
 const MAX_GO_STACK: u64 = 1 << 32;
 
-/// An entry, an exit or a switch of fibers.
-#[unsafe(no_mangle)]
-#[unsafe(link_section = "uprobe/site")]
-extern "C" fn user_site(registers: &pt_regs) -> u32 {
-    handle(registers, false);
+/// Defines a program and its rich twin, to which it hands over once that is loaded.
+macro_rules! twins {
+    ($(#[$doc:meta])* $lean:ident in $section:literal, $rich:ident in $rich_section:literal at $array:ident[$index:literal] = $body:ident) => {
+        $(#[$doc])*
+        #[unsafe(no_mangle)]
+        #[unsafe(link_section = $section)]
+        extern "C" fn $lean(registers: &pt_regs) -> u32 {
+            let Some(settings) = SETTINGS.get(0) else { return 0 };
+            if settings.is_rich.get() != 0 {
+                // SAFETY: the verifier checks both pointers.
+                unsafe { bpf_tail_call(program_of(registers), core::ptr::from_ref(&$array).cast_mut().cast(), $index) };
+            }
+            $body(registers, settings, 0)
+        }
+
+        #[unsafe(no_mangle)]
+        #[unsafe(link_section = $rich_section)]
+        extern "C" fn $rich(registers: &pt_regs) -> u32 {
+            SETTINGS.get(0).map_or(0, |settings| $body(registers, settings, build::RICH))
+        }
+    };
+}
+
+twins! {
+    /// An entry, an exit or a switch of fibers.
+    user_site in "uprobe/site", rich_site in "uprobe/rich_site" at RICH_PROGRAMS[0] = at_site
+}
+twins! { user_return in "uretprobe/return", rich_return in "uretprobe/rich_return" at RICH_PROGRAMS[1] = at_return }
+twins! {
+    /// An entry and its trampoline in one. Returning 1 declines the trampoline.
+    user_session in "uprobe/session", rich_session in "uprobe/rich_session" at RICH_SESSION[0] = in_session
+}
+
+#[inline(always)]
+fn at_site(registers: &pt_regs, settings: &'static Settings, build: u64) -> u32 {
+    handle(registers, settings, false, build);
     0
 }
 
-#[unsafe(no_mangle)]
-#[unsafe(link_section = "uretprobe/return")]
-extern "C" fn user_return(registers: &pt_regs) -> u32 {
-    handle(registers, true);
+#[inline(always)]
+fn at_return(registers: &pt_regs, settings: &'static Settings, build: u64) -> u32 {
+    handle(registers, settings, true, build);
     0
 }
 
-/// An entry and its trampoline in one. Returning 1 declines the trampoline.
-#[unsafe(no_mangle)]
-#[unsafe(link_section = "uprobe/session")]
-extern "C" fn user_session(registers: &pt_regs) -> u32 {
+#[inline(always)]
+fn in_session(registers: &pt_regs, settings: &'static Settings, build: u64) -> u32 {
     // SAFETY: the verifier checks that this is the program's context.
     let probed_address = unsafe { bpf_get_func_ip(program_of(registers)) };
-    u32::from(!handle(registers, registers.rip != probed_address))
+    u32::from(!handle(registers, settings, registers.rip != probed_address, build))
 }
 
 /// Does nothing. It loads at once, so it serves to find out which links the kernel has.
@@ -56,19 +84,17 @@ fn program_of(registers: &pt_regs) -> ProgramContext {
 
 /// Returns whether an entry wants its exit.
 #[inline(always)]
-fn handle(registers: &pt_regs, returning: bool) -> bool {
+fn handle(registers: &pt_regs, settings: &'static Settings, returning: bool, build: u64) -> bool {
     let program = program_of(registers);
     let mut site = Site(cookie(program));
-    let (Some(settings), Some(function)) = (SETTINGS.get(0), FUNCTIONS.get(site.function())) else {
-        return false;
-    };
+    let Some(function) = FUNCTIONS.get(site.function()) else { return false };
     let (cost_ns, position) = if returning {
         site = site.without_entry().with(Site::RETURN);
         (settings.costs.trampoline.get(), registers.rsp - 8)
     } else if site.has(Site::STEPPED) {
-        (settings.costs.stepped.get(), registers.rsp + site.stack_offset())
+        (settings.costs.stepped.get(), registers.rsp.wrapping_add(site.position_offset()))
     } else {
-        (settings.costs.emulated.get(), registers.rsp + site.stack_offset())
+        (settings.costs.emulated.get(), registers.rsp.wrapping_add(site.position_offset()))
     };
     let end = if site.has(Site::RETURN) {
         end::RETURN.into()
@@ -92,13 +118,14 @@ fn handle(registers: &pt_regs, returning: bool) -> bool {
         position,
         stack_base: 0,
         probe_mark: 0,
+        result: 0,
         cost_ns,
         tid,
         end,
         is_framed: 0,
     };
     let is_framed = match running_context(settings, thread, registers) {
-        Some(context) => Hit { program, settings, function, context }.handle(),
+        Some(context) => Hit { program, settings, function, context, build }.handle(),
         None => {
             lose_call(settings, function, site);
             false
@@ -112,10 +139,12 @@ fn handle(registers: &pt_regs, returning: bool) -> bool {
 #[inline(always)]
 fn is_doubled(thread: &mut Context, function: &Function, site: Site, address: u64) -> bool {
     let generation = site.generation(function.generation.get());
-    if thread.last_entry == address && generation < thread.last_generation {
+    // One instruction can serve two functions, whose generations have nothing to do with each other.
+    let entry = address ^ u64::from(site.function()) << 42;
+    if thread.last_entry == entry && generation < thread.last_generation {
         return true;
     }
-    (thread.last_entry, thread.last_generation) = (address, generation);
+    (thread.last_entry, thread.last_generation) = (entry, generation);
     false
 }
 

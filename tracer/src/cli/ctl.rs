@@ -9,7 +9,7 @@ use super::output::{print_fields, print_json, settings_fields, size, stdout};
 use crate::daemon::client;
 use crate::daemon::protocol::{Request, Status, Thread};
 use crate::model::Mode;
-use crate::spec::{Pattern, ProbeSpec, SampleRule, units};
+use crate::spec::{MeterSpec, Pattern, ProbeSpec, SampleRule, units};
 use crate::text::{counted, duration, escape, grouped, percent, say, some_of, warn};
 
 #[derive(clap::Args)]
@@ -45,6 +45,11 @@ enum Command {
     Overhead {
         #[arg(value_name = "PERCENT", value_parser = |text: &str| units::overhead(text).map(|_| text.to_owned()))]
         budget: String,
+    },
+    /// Show or change the metering chain; `tracer help meter` lists the strategies
+    Meter {
+        #[command(subcommand)]
+        change: Option<Meter>,
     },
     /// Put a line of text in the trace
     Mark {
@@ -115,8 +120,78 @@ enum Probe {
     Remove { spec: ProbeSpec },
 }
 
+#[derive(clap::Subcommand)]
+enum Meter {
+    /// Show the chain, and the functions that it has disabled or labelled
+    List,
+    /// Replace the chain
+    Set {
+        #[arg(value_name = "STRATEGY", required = true)]
+        chain: Vec<MeterSpec>,
+    },
+    /// Add a strategy at its end
+    Add { strategy: MeterSpec },
+    /// Take a strategy out
+    Remove { strategy: String },
+    /// Empty it
+    Clear,
+    /// Forget what it has learned, and arm the disabled functions again
+    Reset,
+    /// Set a flag of the strategy `dynamic`
+    On(Flag),
+    /// Likewise
+    Off(Flag),
+    /// Take a flag away
+    Unset(Flag),
+    /// Strategies alone mean `set`.
+    #[command(external_subcommand)]
+    Chain(Vec<String>),
+}
+
+#[derive(clap::Args)]
+struct Flag {
+    /// Only for functions that match
+    pattern: Option<Pattern>,
+    /// Only for this process
+    #[arg(long, value_name = "N")]
+    pid: Option<u32>,
+    /// Only for this thread
+    #[arg(long, value_name = "N")]
+    tid: Option<u32>,
+}
+
+impl Meter {
+    fn request(self) -> Result<Request> {
+        let flag = |on, Flag { pattern, pid, tid }| Request::MeterFlag {
+            on,
+            pid,
+            tid,
+            pattern: pattern.map(|pattern| pattern.to_string()),
+        };
+        Ok(match self {
+            Self::List => Request::Status,
+            Self::Set { chain } => {
+                Request::MeterSet { chain: chain.iter().map(MeterSpec::to_string).collect() }
+            }
+            Self::Chain(words) => {
+                let chain =
+                    words.iter().map(|word| word.parse()).collect::<Result<_>>().map_err(super::usage)?;
+                return Self::Set { chain }.request();
+            }
+            Self::Add { strategy } => Request::MeterAdd { strategy: strategy.to_string() },
+            Self::Remove { strategy } => Request::MeterRemove { strategy },
+            Self::Clear => Request::MeterSet { chain: Vec::new() },
+            Self::Reset => Request::MeterReset,
+            Self::On(own) => flag(Some(true), own),
+            Self::Off(own) => flag(Some(false), own),
+            Self::Unset(own) => flag(None, own),
+        })
+    }
+}
+
 pub fn run(arguments: Arguments) -> Result<()> {
     let wants_filters = matches!(arguments.command, Command::Filter(Filter::List));
+    let wants_chain = matches!(arguments.command, Command::Meter { .. });
     let texts = |patterns: Vec<Pattern>| patterns.iter().map(Pattern::to_string).collect();
     let request = match arguments.command {
         Command::Status | Command::Filter(Filter::List) => Request::Status,
@@ -133,6 +208,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         Command::Probe(Probe::Remove { spec }) => Request::ProbeRemove { spec: from_here(&spec)? },
         Command::Sample { rule } => Request::Sample { rule: rule.to_string() },
         Command::Overhead { budget } => Request::Overhead { budget },
+        Command::Meter { change } => change.unwrap_or(Meter::List).request()?,
         Command::Mark { text } => Request::Mark { text: text.join(" ") },
         Command::Snapshot => Request::Snapshot,
         Command::Stop => Request::Stop,
@@ -141,6 +217,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     reply.warnings.iter().for_each(warn);
     match (&reply.status, &reply.threads, arguments.json) {
         (Some(status), _, _) if wants_filters => show_filters(status, arguments.json)?,
+        (Some(status), _, _) if wants_chain => show_chain(status, arguments.json)?,
         (Some(status), _, true) => print_json(status)?,
         (_, _, true) => print_json(&reply)?,
         (Some(status), _, false) => show_status(status)?,
@@ -153,15 +230,11 @@ pub fn run(arguments: Arguments) -> Result<()> {
 
 /// The daemon has a working directory of its own.
 fn from_here(spec: &ProbeSpec) -> Result<String> {
-    let text = spec.to_string();
     if !spec.object.contains('/') {
-        return Ok(text);
+        return Ok(spec.to_string());
     }
-    Ok(format!(
-        "{}{}",
-        std::path::absolute(&spec.object).context("no working directory")?.display(),
-        &text[spec.object.len()..]
-    ))
+    Ok(spec
+        .with_object(&std::path::absolute(&spec.object).context("no working directory")?.to_string_lossy()))
 }
 
 fn show_filters(status: &Status, as_json: bool) -> std::io::Result<()> {
@@ -179,6 +252,24 @@ fn show_filters(status: &Status, as_json: bool) -> std::io::Result<()> {
             .then(|| ("filter", "(none: every probed function)".to_owned()))
             .into_iter()
             .chain(entries),
+    )
+}
+
+fn show_chain(status: &Status, as_json: bool) -> std::io::Result<()> {
+    let chain = &status.settings.steering.meter;
+    if as_json {
+        return print_json(
+            &serde_json::json!({ "meter": chain, "disabled": status.disabled, "hotspots": status.hotspots }),
+        );
+    }
+    let none = ["(none: every call is recorded)".to_owned()];
+    let lists = [
+        ("meter", if chain.is_empty() { &none[..] } else { chain }),
+        ("hotspot", &status.hotspots),
+        ("disabled", &status.disabled),
+    ];
+    print_fields(
+        lists.into_iter().flat_map(|(label, list)| list.iter().map(move |entry| (label, entry.clone()))),
     )
 }
 
@@ -209,6 +300,7 @@ fn show_status(status: &Status) -> std::io::Result<()> {
             ),
         ),
         ("processes", if processes.is_empty() { "none yet".to_owned() } else { some_of(&processes, 10) }),
+        ("disabled", some_of(&status.disabled, 10)),
         ("throttled", some_of(&throttled.collect::<Vec<_>>(), 10)),
     ];
     print_fields(head.into_iter().chain(settings_fields(&status.settings)).chain(tail))

@@ -1,7 +1,8 @@
 //! Ways in for the fuzz targets. Each takes what a user or a client could send.
 
 use crate::daemon::protocol::{Request, to_line};
-use crate::spec::{Condition, MapRule, Pattern, ProbeSpec, SampleRule, units};
+use crate::spec::definition::{Definition, Source};
+use crate::spec::{Condition, MapRule, MeterSpec, Pattern, ProbeSpec, SampleRule, TestRule, units};
 use crate::symbols::demangle::SourceName;
 
 /// Also takes the text as a symbol, since those are as untrusted as probes are.
@@ -10,7 +11,7 @@ pub fn probe(text: &str) {
         // `ctl` sends a probe as text, so it must read back as itself.
         assert_eq!(spec.to_string().parse::<ProbeSpec>().map(|again| again.object).ok(), Some(spec.object));
     }
-    let _ = text.parse::<MapRule>();
+    let _ = (text.parse::<MapRule>(), Source::new("", text.as_bytes()).and_then(Definition::parse));
     let _ = [false, true].map(|is_go| SourceName::of(text, is_go).signature());
 }
 
@@ -21,6 +22,7 @@ pub fn pattern(text: &str) {
         pattern.matches("gui.forms::Main.draw");
     }
     let _ = (text.parse::<SampleRule>(), text.parse::<Condition>().map(|condition| condition.label()));
+    let _ = (text.parse::<MeterSpec>(), text.parse::<TestRule>());
     let _ = (units::size(text), units::duration(text), units::overhead(text));
 }
 

@@ -14,8 +14,11 @@ pub struct Arguments {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Print a definition file of the selected functions, to start from
+    #[arg(long, conflicts_with = "json")]
+    emit_def: bool,
     #[command(flatten)]
-    select: Select,
+    pub select: Select,
     #[command(flatten)]
     processes: Processes,
 }
@@ -27,6 +30,11 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let mut functions: Vec<(&Planned, bool)> =
         plan.probed().map(|planned| (planned, filters.pass(&planned.function.name))).collect();
     functions.sort_by_key(|(planned, _)| &planned.function.name);
+    if arguments.emit_def {
+        return super::emit::selected(
+            functions.iter().filter(|(_, selected)| *selected).map(|(planned, _)| *planned),
+        );
+    }
     if arguments.json {
         let functions: Vec<_> =
             functions.iter().map(|&(planned, selected)| to_json(planned, selected)).collect();
@@ -37,12 +45,18 @@ pub fn run(arguments: Arguments) -> Result<()> {
             _ if !selected => {
                 return vec![planned.function.name.clone(), "-".into(), "-".into(), "filtered out".into()];
             }
+            _ if planned.sites.is_empty() => "-",
             Returns::Trampoline => "trampoline",
             Returns::Off => "off",
             _ => "sites",
         };
+        let items: Vec<&str> = planned.function.items.iter().map(|item| item.name.as_str()).collect();
         vec![
-            planned.function.name.clone(),
+            if items.is_empty() {
+                planned.function.name.clone()
+            } else {
+                format!("{}({})", planned.function.name, items.join(", "))
+            },
             planned.sites.len().to_string(),
             returns.into(),
             planned.reason.clone(),
@@ -75,6 +89,7 @@ fn to_json(planned: &Planned, selected: bool) -> serde_json::Value {
     let function = &planned.function;
     json!({
         "name": function.name, "symbol": function.symbol, "object": function.object, "file": function.file, "line": function.line,
+        "items": function.items, "error_rule": function.error_rule, "when": function.when, "product": function.product,
         "selected": selected, "returns": planned.returns, "reason": planned.reason, "sites": planned.sites.iter().map(site).collect::<Vec<_>>(),
     })
 }

@@ -3,12 +3,14 @@
 mod analyze;
 mod callers;
 mod ctl;
+mod definitions;
 mod diff;
 mod emit;
 mod export;
 pub mod fuzzing;
 mod info;
 mod list;
+mod meter_help;
 mod output;
 mod preview;
 mod print;
@@ -25,7 +27,7 @@ mod values;
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::text::say;
 
@@ -99,12 +101,28 @@ impl log::Log for Diagnostics {
 
 /// Runs the `tracer` command.
 pub fn main() -> ExitCode {
-    let cli = Cli::parse_from(with_verb(std::env::args_os().collect()));
+    run(with_verb(std::env::args_os().collect())).unwrap_or_else(|error| {
+        if error
+            .downcast_ref::<std::io::Error>()
+            .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
+        {
+            return ExitCode::SUCCESS;
+        }
+        say(format!("error: {error:#}"));
+        ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+    })
+}
+
+fn run(words: Vec<OsString>) -> anyhow::Result<ExitCode> {
+    let succeeded = |result: anyhow::Result<()>| result.map(|()| ExitCode::SUCCESS);
+    if words.get(1..).is_some_and(|topic| topic == ["help", "meter"]) {
+        return succeeded(meter_help::print().map_err(Into::into));
+    }
+    let cli = parse(words)?;
     if cli.verbose && log::set_logger(&Diagnostics).is_ok() {
         log::set_max_level(log::LevelFilter::Debug);
     }
-    let succeeded = |result: anyhow::Result<()>| result.map(|()| ExitCode::SUCCESS);
-    let result = match cli.verb {
+    match cli.verb {
         Verb::Record(arguments) => record::run(*arguments),
         Verb::List(arguments) => succeeded(list::run(*arguments)),
         Verb::Ps(arguments) => succeeded(ps::run(&arguments)),
@@ -116,17 +134,37 @@ pub fn main() -> ExitCode {
         Verb::Diff(arguments) => diff::run(&arguments),
         Verb::Export(arguments) => export::run(&arguments),
         Verb::Rm(arguments) => succeeded(rm::run(&arguments)),
-    };
-    result.unwrap_or_else(|error| {
-        if error
-            .downcast_ref::<std::io::Error>()
-            .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
-        {
-            return ExitCode::SUCCESS;
+    }
+}
+
+impl Verb {
+    fn select(&mut self) -> Option<&mut select::Select> {
+        match self {
+            Self::Record(arguments) => Some(&mut arguments.select),
+            Self::List(arguments) => Some(&mut arguments.select),
+            _ => None,
         }
-        say(format!("error: {error:#}"));
-        ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
-    })
+    }
+}
+
+/// A command line that names definitions is parsed again, with their options.
+fn parse(mut words: Vec<OsString>) -> anyhow::Result<Cli> {
+    let mut command = Cli::command();
+    let matches = command.try_get_matches_from_mut(&words).unwrap_or_else(|error| error.exit());
+    let mut cli = Cli::from_arg_matches(&matches)?;
+    let (Some(select), Some((name, typed))) =
+        (cli.verb.select().filter(|select| !select.def.is_empty()), matches.subcommand())
+    else {
+        return Ok(cli);
+    };
+    let loaded: Vec<_> = select.def.iter().map(|path| definitions::load(path)).collect::<Result<_, _>>()?;
+    let unbuilt = Cli::command();
+    let [record, verb] = ["record", name].map(|name| unbuilt.find_subcommand(name).expect("it is a verb"));
+    let end = words.iter().position(|word| word == "--").unwrap_or(words.len());
+    words.splice(end..end, definitions::options(&loaded, record, verb, typed)?);
+    let mut cli = Cli::parse_from(words);
+    cli.verb.select().expect("the verb is the same").definitions = loaded;
+    Ok(cli)
 }
 
 /// Puts `record` before a command line that starts with one of its options.

@@ -16,7 +16,7 @@ use crate::daemon::{self, Config, Launched, Outcome, Rules, User};
 use crate::kernel::{self, Attach, Guardian, KernelAttach};
 use crate::plan::{Plan, Returns, unmatched};
 use crate::spec::units::{self, Overhead};
-use crate::spec::{Condition, Pattern, SampleRule};
+use crate::spec::{Condition, MeterSpec, Pattern, SampleRule};
 use crate::store::{Limits, SnapshotLimits, Wrap};
 use crate::symbols::processes::Scope;
 use crate::text::{counted, grouped, quoted, say, some_of, warn};
@@ -36,7 +36,7 @@ pub struct Arguments {
     #[arg(long)]
     detach: bool,
     #[command(flatten)]
-    select: Select,
+    pub select: Select,
     #[command(flatten)]
     processes: Processes,
     /// Run the command as this user [default: the one behind sudo]
@@ -52,6 +52,9 @@ pub struct Arguments {
     /// Never throttle functions that match
     #[arg(long, value_name = "PATTERN", help_heading = "How much")]
     keep: Vec<Pattern>,
+    /// Choose which calls are recorded; several form a chain. `tracer help meter` lists the strategies
+    #[arg(long, value_name = "STRATEGY[:key=value,...]", help_heading = "How much")]
+    meter: Vec<MeterSpec>,
     #[command(flatten)]
     storage: Storage,
     #[command(flatten)]
@@ -128,12 +131,19 @@ impl Arguments {
             (1..=1 << 30).contains(&storage.ring_size),
             "--ring-size must be above zero, and at most 1GiB"
         );
+        MeterSpec::check_chain(&self.meter)?;
         let default_overhead = self.processes.command.is_empty().then_some(DEFAULT_OVERHEAD);
         let overhead = self.overhead.map_or(default_overhead, |overhead| overhead.0);
         Ok(Config {
             name: self.name.clone(),
-            probes: self.select.probes.clone(),
-            rules: Rules { filters: self.select.filters(), samples: self.sample.clone(), overhead },
+            probes: self.select.probes()?,
+            definitions: self.select.definitions.clone(),
+            rules: Rules {
+                filters: self.select.filters(),
+                samples: self.sample.clone(),
+                overhead,
+                meter: self.meter.clone(),
+            },
             keep: self.keep.clone(),
             duration: self.duration,
             invoker: User::invoker(),
@@ -191,10 +201,12 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
 fn warn_of_limits(plan: &Plan, config: &Config) {
     let sampled = config.rules.samples.iter().filter_map(|rule| rule.pattern.as_ref());
     let watched = config.conditions.iter().filter_map(|condition| condition.pattern.as_ref());
-    unmatched(plan, sampled.chain(watched).chain(&config.keep)).iter().for_each(warn);
+    let metered = config.rules.meter.iter().flat_map(MeterSpec::patterns);
+    unmatched(plan, sampled.chain(watched).chain(metered).chain(&config.keep)).iter().for_each(warn);
     let selected = plan.probed().filter(|planned| config.rules.filters.pass(&planned.function.name));
-    let without_exits =
-        selected.filter(|planned| planned.returns == Returns::Off && !planned.reason.starts_with("--"));
+    let without_exits = selected.filter(|planned| {
+        planned.returns == Returns::Off && !planned.is_point && !planned.reason.starts_with("--")
+    });
     let without_exits: Vec<&str> = without_exits.map(|planned| planned.function.symbol.as_str()).collect();
     let skipped: Vec<&str> = plan.skipped.iter().map(|skipped| skipped.symbol.as_str()).collect();
     for (what, names) in [("skipping", skipped), ("recording only the entries of", without_exits)] {

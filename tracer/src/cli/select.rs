@@ -2,16 +2,20 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
+use tracer_common::capture::MAX_STACK_DEPTH;
 
 use super::Usage;
 use crate::daemon::Launched;
+use crate::plan::capture::CaptureOptions;
 use crate::plan::{self, Naming, Plan, Returns};
-use crate::spec::{Filters, MapRule, Pattern, ProbeSpec};
+use crate::spec::definition::Definition;
+use crate::spec::{Filters, MapRule, Pattern, ProbeSpec, TestRule};
 use crate::symbols::locate::Search;
 use crate::symbols::processes::{Cgroup, Scope};
-use crate::text::{quoted, some_of, warn};
+use crate::text::{did_you_mean, quoted, some_of, warn};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum Entries {
@@ -24,9 +28,21 @@ enum Entries {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Which functions")]
 pub struct Select {
-    /// OBJECT:FUNCTION, such as libfoo:func, './app:gui::*', ./app:0x1a2b0 or 'kernel:vfs_*'
-    #[arg(long = "probe", value_name = "SPEC", required = true)]
-    pub probes: Vec<ProbeSpec>,
+    /// OBJECT:FUNCTION, such as libfoo:func, './app:gui::*', ./app:0x1a2b0, 'kernel:vfs_*', usdt:./app:provider:name
+    /// or, with values, 'libc:open(path: str, flags: hex) -> i32'
+    #[arg(long = "probe", value_name = "SPEC", required_unless_present_any = ["def", "calls_from"])]
+    probes: Vec<ProbeSpec>,
+    /// A product definition: a TOML file, or libc-io, malloc, pthread, sqlite or vfs
+    #[arg(long, value_name = "FILE")]
+    pub def: Vec<PathBuf>,
+    #[arg(skip)]
+    pub definitions: Vec<Arc<Definition>>,
+    /// Which of the definitions' events [default: the set `default`, or else `all`]
+    #[arg(long, value_name = "NAME", requires = "def")]
+    event_set: Option<String>,
+    /// Record the calls that these functions make, where they make them
+    #[arg(long, value_name = "SPEC", value_parser = ProbeSpec::for_calls)]
+    calls_from: Vec<ProbeSpec>,
     /// Trace only functions that match: COMPONENT[.PACKAGE[.FUNCTION]], each with globs
     #[arg(long, value_name = "PATTERN")]
     filter: Vec<Pattern>,
@@ -60,6 +76,31 @@ pub struct Select {
     /// What an unquoted pattern may have been expanded to
     #[arg(hide = true)]
     strays: Vec<String>,
+    #[command(flatten)]
+    capture: Capture,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "What to capture")]
+struct Capture {
+    /// Arguments and results, by the names and types in debug info or the kernel's BTF
+    #[arg(long)]
+    args: bool,
+    /// Each call's CPU time, page faults, context switches, bytes read and written, and peak resident size
+    #[arg(long)]
+    resources: bool,
+    /// Where each call came from
+    #[arg(long)]
+    callers: bool,
+    /// Each call's user and kernel stack, by frame pointers
+    #[arg(long, value_name = "DEPTH", num_args = 0..=1, require_equals = true, default_missing_value = "16", value_parser = clap::value_parser!(u8).range(1..=MAX_STACK_DEPTH as i64))]
+    stack: Option<u8>,
+    /// Record only calls that pass, such as 'ret < 0', 'duration > 1ms', 'path == "/etc/*"' or 'error'
+    #[arg(long, value_name = "[PATTERN:]TEST")]
+    when: Vec<TestRule>,
+    /// What makes a call an error [default: a signed result below zero]
+    #[arg(long, value_name = "[PATTERN:]TEST")]
+    error: Vec<TestRule>,
 }
 
 #[derive(clap::Args)]
@@ -115,6 +156,28 @@ impl Processes {
 }
 
 impl Select {
+    /// Those of the command line, and of the definitions.
+    pub fn probes(&self) -> Result<Vec<ProbeSpec>> {
+        let set = self.event_set.as_deref().unwrap_or("default").trim().to_lowercase();
+        let sets = || {
+            self.definitions.iter().flat_map(|definition| definition.set_names()).chain(["default", "all"])
+        };
+        if !sets().any(|name| name == set) {
+            bail!(Usage(format!(
+                "no event set `{set}`\n  {}",
+                did_you_mean(&set, sets().collect::<std::collections::BTreeSet<_>>())
+            )));
+        }
+        let defined = self.definitions.iter().flat_map(|definition| definition.probes(&set));
+        let probes: Vec<_> = self.probes.iter().chain(defined).chain(&self.calls_from).cloned().collect();
+        if probes.is_empty() {
+            bail!(Usage(
+                "there is nothing to probe\n  add --probe SPEC, or an [[event]] to the definition".to_owned()
+            ));
+        }
+        Ok(probes)
+    }
+
     pub fn filters(&self) -> Filters {
         Filters { add: self.filter.clone(), subtract: self.exclude.clone() }
     }
@@ -140,25 +203,40 @@ impl Select {
 
     /// With `insist`, it is an error if the filters leave nothing.
     pub fn plan(&self, search: &Search, insist: bool) -> Result<Plan> {
+        let (probes, Capture { args, resources, callers, stack, when, error }) =
+            (self.probes()?, &self.capture);
+        let defined_rules = self.definitions.iter().flat_map(|definition| &definition.rules);
         let mut plan = Plan::new(plan::Options {
             returns: self.returns,
             naming: self.naming,
-            maps: self.maps.clone(),
+            maps: self.maps.iter().chain(defined_rules).cloned().collect(),
             stripped_namespaces: self.strip_namespace.clone(),
             debug_dirs: self.debug_dir.clone(),
             cheap_entries: self.entries == Entries::Cheapest,
+            capture: CaptureOptions {
+                args: *args,
+                resources: *resources,
+                stack_depth: stack.unwrap_or((*callers).into()),
+                when: when.clone(),
+                errors: error.clone(),
+            },
         });
-        for error in plan.add(&self.probes, &search.survey()).into_iter().filter_map(Result::err) {
+        for error in plan.add(&probes, &search.survey()).into_iter().filter_map(Result::err) {
             if !self.allow_empty {
                 return Err(error);
             }
             warn(format!("{error:#}"));
         }
         let filters = self.filters();
-        match plan::check_selection(&plan, &self.probes, &filters, rerun) {
+        match plan::check_selection(&plan, &probes, &filters, rerun) {
             Err(error) if insist && !self.allow_empty => return Err(error),
             Err(error) if !insist => warn(format!("{error:#}")),
             _ => plan::unmatched(&plan, filters.patterns()).iter().for_each(warn),
+        }
+        match plan::check_tests(&plan) {
+            Ok(remarks) => remarks.iter().for_each(warn),
+            Err(error) if self.allow_empty => warn(format!("{error:#}")),
+            Err(error) => return Err(error),
         }
         for rule in &self.maps {
             if !plan.probed().any(|planned| planned.function.name.split('.').next() == Some(&rule.component))

@@ -11,7 +11,7 @@ use tracer_common::id::FunctionId;
 use tracer_common::site::{Ending, Site};
 use tracer_common::tables::Function;
 
-use crate::kernel::{Attach, Kernel, KernelAttach, Link, monotonic_ns, wait_for_running_programs};
+use crate::kernel::{Attach, Kernel, KernelAttach, Link, UserSite, monotonic_ns, wait_for_running_programs};
 use crate::plan::{Home, Plan};
 use crate::text::grouped;
 
@@ -135,6 +135,15 @@ impl Arming {
         }
         numbers.iter().for_each(|&number| self.set_flag(number, false));
         wait_for_running_programs();
+        self.disarm_stopped(plan, numbers);
+    }
+
+    /// Likewise, for functions whose entries the kernel half has stopped by itself.
+    pub fn disarm_stopped(&mut self, plan: &Plan, numbers: &[u32]) {
+        if numbers.is_empty() {
+            return;
+        }
+        numbers.iter().for_each(|&number| self.set_flag(number, false));
         let open: BTreeSet<u32> =
             self.kernel.tables.open_frames().iter().map(|frame| frame.function).collect();
         for &number in numbers.iter().filter(|number| open.contains(number)) {
@@ -224,9 +233,14 @@ impl Arming {
             let armed = plan
                 .all()
                 .filter(|(number, planned)| planned.home == Home::Object(index) && self.is_armed(*number));
-            let offsets: BTreeSet<u64> =
-                armed.flat_map(|(_, planned)| &planned.sites).map(|site| site.offset).collect();
-            let sites: Vec<_> = offsets.into_iter().map(|offset| (offset, idle)).collect();
+            let offsets: BTreeSet<(u64, u64)> = armed
+                .flat_map(|(_, planned)| &planned.sites)
+                .map(|site| (site.offset, site.semaphore))
+                .collect();
+            let sites: Vec<_> = offsets
+                .into_iter()
+                .map(|(offset, semaphore)| UserSite { offset, semaphore, site: idle })
+                .collect();
             match self.kernel.link_user(&object.pinned_path(), &sites, Some(std::process::id()), false) {
                 Ok(links) => self.close(links),
                 Err(error) => log::debug!("cannot clear inherited breakpoints: {error:#}"),
@@ -238,6 +252,15 @@ impl Arming {
     pub fn close(&mut self, links: Vec<Link>) {
         for link in links {
             self.closing.spawn_blocking(move || drop(link));
+        }
+    }
+
+    /// Blocks until everything that is closing has closed.
+    pub fn finish_closing(&mut self) {
+        while self.is_closing() {
+            if self.closing.try_join_next().is_none() {
+                std::thread::sleep(std::time::Duration::from_millis(1));
+            }
         }
     }
 
@@ -312,10 +335,11 @@ impl Arming {
                 ensure!(!plan.objects[*object].has_changed(), "its file has been overwritten");
                 let stamped = |&number: &u32| {
                     let generation = self.kernel.tables.function(number).generation.get();
-                    plan.get(number)
-                        .sites
-                        .iter()
-                        .map(move |planned| (planned.offset, planned.site.with_generation(generation)))
+                    plan.get(number).sites.iter().map(move |planned| UserSite {
+                        offset: planned.offset,
+                        semaphore: planned.semaphore,
+                        site: planned.site.with_generation(generation),
+                    })
                 };
                 let sites: Vec<_> = members.iter().flat_map(stamped).collect();
                 return self.kernel.link_user(
@@ -326,6 +350,10 @@ impl Arming {
                 );
             }
         };
+        // A span has no sites of its own.
+        if first.sites.is_empty() {
+            return Ok(Vec::new());
+        }
         let mut try_one = |how| match (how, &first.sites[..]) {
             (KernelAttach::Fentry, [only]) => {
                 self.kernel.link_fentry(module, &first.function.symbol, only.site)

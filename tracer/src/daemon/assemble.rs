@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::io::Read;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use tracer_common::context::ContextKey;
 use tracer_common::record::{Head, Lifecycle, end, kind};
 
+use super::values::Valuer;
 use crate::kernel::{Tables, cpu_time_of};
 use crate::model::{Consumer, Context, End, Event, Function, Note, Stack, Values};
 use crate::symbols::processes::Mapping;
@@ -36,9 +38,12 @@ pub struct Process {
 }
 
 pub struct Assembler {
-    tables: Arc<Tables>,
+    pub tables: Arc<Tables>,
     /// By number.
     pub functions: Vec<Function>,
+    pub valuer: Valuer,
+    /// Those of the event in hand.
+    values: Vec<u8>,
     contexts: FxHashMap<u32, Tracked>,
     pub processes: BTreeMap<u32, Process>,
     last_rescanned: u32,
@@ -53,20 +58,24 @@ fn send(out: &mut impl Consumer, event: &Event) {
 }
 
 impl Assembler {
-    pub fn new(tables: Arc<Tables>) -> Self {
-        let (functions, contexts) = (vec![Function::default()], FxHashMap::default());
-        Self { tables, functions, contexts, processes: BTreeMap::new(), last_rescanned: 0, orphans: 0 }
+    pub fn new(tables: Arc<Tables>, debug_dirs: Vec<PathBuf>) -> Self {
+        let (functions, valuer) = (vec![Function::default()], Valuer::new(debug_dirs));
+        let (contexts, processes, values) = Default::default();
+        Self { tables, functions, valuer, values, contexts, processes, last_rescanned: 0, orphans: 0 }
     }
 
     pub fn stacks(&self) -> impl Iterator<Item = &Stack> {
-        self.contexts.values().map(|tracked| &tracked.stack).filter(|stack| !stack.calls.is_empty())
+        let own =
+            self.contexts.values().map(|tracked| &tracked.stack).filter(|stack| !stack.calls.is_empty());
+        own.chain(self.valuer.spans.stacks())
     }
 
+    /// `record` is the whole of it, if it has values.
     #[inline]
-    pub fn call(&mut self, head: &Head, out: &mut impl Consumer) {
+    pub fn call(&mut self, head: &Head, record: &[u8], out: &mut impl Consumer) {
         let functions = &self.functions;
-        let Some(Tracked { stack, .. }) =
-            self.contexts.get_mut(&head.context).filter(|_| (head.function as usize) < functions.len())
+        let (Some(Tracked { stack, .. }), Some(function)) =
+            (self.contexts.get_mut(&head.context), functions.get(head.function as usize))
         else {
             self.orphans += 1;
             return;
@@ -74,26 +83,24 @@ impl Assembler {
         stack.tid = head.tid;
         let open_calls = usize::from(head.depth) + usize::from(head.kind == kind::EXIT);
         close_down_to(stack, open_calls, functions, head.time_ns, End::Lost, out);
-        let event = match (head.kind, head.end) {
-            (kind::ENTER, _) => {
-                Some(stack.enter(functions, head.function, head.time_ns, None, Values::default()))
-            }
-            (kind::POINT, _) => Some(stack.point(functions, head.function, head.time_ns, Values::default())),
-            (_, end::RETURN) => {
-                stack.exit(functions, head.time_ns, End::Return, head.probe_ns, Values::default())
-            }
-            (_, end::UNWIND) => {
-                stack.exit(functions, head.time_ns, End::Unwind, head.probe_ns, Values::default())
-            }
-            (_, end::TAIL_CALL) => {
-                stack.exit(functions, head.time_ns, End::TailCall, head.probe_ns, Values::default())
-            }
-            (_, end::DISARMED) => {
-                stack.exit(functions, head.time_ns, End::Disarmed, head.probe_ns, Values::default())
-            }
-            _ => stack.exit(functions, head.time_ns, End::Lost, head.probe_ns, Values::default()),
+        let late = self.valuer.values(head, record, function, stack.context.pid, &mut self.values);
+        let values = Values(&self.values);
+        let event = match head.kind {
+            kind::ENTER => Some(stack.enter(functions, head.function, head.time_ns, late, values)),
+            kind::POINT => Some(stack.point(functions, head.function, head.time_ns, values)),
+            _ => stack.exit(functions, head.time_ns, end_of(head), head.probe_ns, values),
         };
-        event.iter().for_each(|event| send(out, event));
+        if let Some(event) = &event {
+            send(out, event);
+            self.valuer.follow(event, head.function, &self.tables, out);
+        }
+    }
+
+    pub fn mapped(&mut self, time_ns: u64, mapping: Mapping, out: &mut impl Consumer) {
+        self.module(time_ns, mapping.pid, mapping.path.display().to_string(), out);
+        if self.valuer.has_frames {
+            self.valuer.frames.mapped(mapping);
+        }
     }
 
     pub fn lifecycle(&mut self, time_ns: u64, record: &Lifecycle, out: &mut impl Consumer) {
@@ -115,12 +122,15 @@ impl Assembler {
                 tracked.stack.context.name.clone_from(&name);
                 Note::ThreadName { pid, tid, name }
             }
-            kind::FORK => Note::Fork { pid, tid, child: number as u32 },
+            kind::FORK => {
+                self.valuer.frames.forked(pid, number as u32);
+                Note::Fork { pid, tid, child: number as u32 }
+            }
             kind::FATAL_SIGNAL => {
                 // The thread may have been running a goroutine or a fiber: the one that it entered a call in last.
                 let running = self
                     .stacks()
-                    .filter(|stack| stack.context.pid == pid && stack.tid == tid)
+                    .filter(|stack| stack.context.pid == pid && stack.tid == tid && !stack.context.spans)
                     .max_by_key(|stack| stack.calls.last().map(|call| call.start_ns));
                 let open_calls = running
                     .iter()
@@ -158,7 +168,7 @@ impl Assembler {
         }
     }
 
-    pub fn module(&mut self, time_ns: u64, pid: u32, path: String, out: &mut impl Consumer) {
+    fn module(&mut self, time_ns: u64, pid: u32, path: String, out: &mut impl Consumer) {
         if let Some(process) = self.processes.get_mut(&pid)
             && process.modules.len() < MAX_MODULES
             && process.modules.insert(path.clone())
@@ -188,6 +198,7 @@ impl Assembler {
             })
             .collect();
         gone.into_iter().for_each(|pid| self.end_process(pid, time_ns, End::Lost, out));
+        self.valuer.frames.retain(|pid| self.processes.contains_key(&pid) || cpu_time_of(pid).is_some());
         // Goroutines that never recorded a call are known to the kernel alone.
         let threaded: HashSet<u32> = alive.iter().filter(|key| key.tid != 0).map(|key| key.pid).collect();
         let tracked: HashSet<ContextKey> = self.contexts.values().map(|tracked| tracked.key).collect();
@@ -245,9 +256,7 @@ impl Assembler {
     }
 
     fn scan_modules(&mut self, time_ns: u64, pid: u32, out: &mut impl Consumer) {
-        Mapping::all_of(pid)
-            .into_iter()
-            .for_each(|mapping| self.module(time_ns, pid, mapping.path.display().to_string(), out));
+        Mapping::each_of(pid).into_iter().for_each(|mapping| self.mapped(time_ns, mapping, out));
     }
 
     fn add_context(&mut self, record: &Lifecycle, is_interrupt: bool) {
@@ -274,6 +283,7 @@ impl Assembler {
 
     fn end_context(&mut self, serial: u32, time_ns: u64, end: End, out: &mut impl Consumer) {
         let Some(Tracked { mut stack, key, .. }) = self.contexts.remove(&serial) else { return };
+        self.valuer.stamps.forget(serial);
         close_down_to(&mut stack, 0, &self.functions, time_ns, end, out);
         self.processes.get_mut(&stack.context.pid).map(|process| process.contexts.remove(&serial));
         // The kernel half removes threads itself, but never learns when a goroutine or a fiber ends.
@@ -284,6 +294,8 @@ impl Assembler {
 
     fn end_process(&mut self, pid: u32, time_ns: u64, end: End, out: &mut impl Consumer) {
         let Some(process) = self.processes.remove(&pid) else { return };
+        self.valuer.spans.abandon(|_, own| own == pid, &self.functions, time_ns, End::Lost, out);
+        self.valuer.spans.forget_process(pid);
         // Threads end by their own records, which may still be to come.
         for serial in process.contexts {
             let Some(Tracked { stack, .. }) =
@@ -298,6 +310,17 @@ impl Assembler {
             }
             self.end_context(serial, time_ns, end, out);
         }
+    }
+}
+
+#[inline]
+fn end_of(head: &Head) -> End {
+    match head.end {
+        end::RETURN => End::Return,
+        end::UNWIND => End::Unwind,
+        end::TAIL_CALL => End::TailCall,
+        end::DISARMED => End::Disarmed,
+        _ => End::Lost,
     }
 }
 

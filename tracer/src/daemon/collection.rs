@@ -1,21 +1,23 @@
 //! The state of a collection, and how the kernel is brought into line with it.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use tracer_common::capture::Descriptor;
 use tracer_common::sample::Rate;
 use tracer_common::tables::Function;
 
 use super::arming::Arming;
 use super::cpu::CpuClock;
 use super::governor::Governor;
+use super::metering::Metering;
 use super::pipeline::{Handle, Message};
 use super::{Config, Rules};
 use crate::kernel::{Tables, monotonic_ns};
 use crate::model::{GapCause, Mode, Note, Settings, Steering, Tally};
-use crate::plan::{Plan, Returns};
-use crate::spec::SampleRule;
+use crate::plan::{Home, Plan, Returns};
+use crate::spec::{MeterSpec, SampleRule};
 use crate::symbols::locate::Search;
 use crate::text::{counted, some_of};
 
@@ -42,6 +44,9 @@ pub struct Collection {
     /// Its accounts are in the order of the plan's functions, as `wishes` are.
     pub governor: Governor,
     pub wishes: Vec<Wish>,
+    pub metering: Metering,
+    /// With their keys in the kernel's map.
+    pub descriptors: HashMap<Descriptor, u32>,
     pub cpu: CpuClock,
     pub started_ns: u64,
     pub clock_offset_ns: u64,
@@ -61,14 +66,20 @@ impl Rules {
             exclude: texts(&self.filters.subtract),
             sample: texts(&self.samples),
             overhead: self.overhead,
-            meter: Vec::new(),
+            meter: texts(&self.meter),
         }
     }
 
     pub fn from_steering(steering: &Steering) -> Result<Self> {
         let filters = super::steer::parse_filters(&steering.filter, &steering.exclude)?;
         let samples = steering.sample.iter().map(|rule| rule.parse()).collect::<Result<_>>()?;
-        Ok(Self { filters, samples, overhead: steering.overhead.map(|share| share.clamp(0.0001, 1.0)) })
+        let meter = steering.meter.iter().map(|link| link.parse()).collect::<Result<_>>()?;
+        Ok(Self {
+            filters,
+            samples,
+            meter,
+            overhead: steering.overhead.map(|share| share.clamp(0.0001, 1.0)),
+        })
     }
 }
 
@@ -89,7 +100,17 @@ impl Collection {
 
     pub fn settings(&self) -> Settings {
         Settings {
-            probes: self.config.probes.iter().map(ToString::to_string).collect(),
+            probes: self
+                .config
+                .probes
+                .iter()
+                .filter(|probe| probe.event.is_none())
+                .map(
+                    |probe| {
+                        if probe.is_for_calls { format!("calls from {probe}") } else { probe.to_string() }
+                    },
+                )
+                .collect(),
             scope: self.search.scope.to_string(),
             attach: format!("{:?}", self.arming.kernel.attach).to_lowercase(),
             steering: self.config.rules.to_steering(),
@@ -97,16 +118,30 @@ impl Collection {
             named: self
                 .plan
                 .probed()
-                .filter(|planned| planned.is_exact)
+                .filter(|planned| planned.is_exact && planned.function.product.is_none())
                 .take(MAX_NAMED)
                 .map(|planned| planned.function.name.clone())
                 .collect(),
-            products: Vec::new(),
+            products: self
+                .config
+                .definitions
+                .iter()
+                .map(|definition| self.plan.resolve(&definition.product))
+                .collect(),
+            call_cost_ns: Some(self.arming.kernel.call_cost_ns()),
         }
     }
 
     /// Puts new rules, and any change to the plan, in force. Returns warnings. On failure nothing has changed.
     pub fn apply(&mut self, rules: Rules) -> Result<Vec<String>> {
+        let has_new_chain = rules.to_steering().meter != self.config.rules.to_steering().meter;
+        let is_first = !self.metering.has_been_on && !rules.meter.is_empty();
+        self.apply_with(rules, has_new_chain || is_first)
+    }
+
+    /// With `restarts_metering`, the chain forgets all that it has learned.
+    pub fn apply_with(&mut self, rules: Rules, restarts_metering: bool) -> Result<Vec<String>> {
+        MeterSpec::check_chain(&rules.meter)?;
         ensure!(!self.is_full, "the trace is full, and recording has ended");
         ensure!(
             self.plan.end() as usize <= self.tables.functions().len(),
@@ -132,10 +167,15 @@ impl Collection {
             .collect();
         self.arming.check_size(&self.plan, &wanted)?;
 
+        self.load_captures(!rules.meter.is_empty())?;
+
         self.take_in_new_functions();
         self.config.rules = rules;
         let now_ns = monotonic_ns();
-        let mut changed = Vec::new();
+        let mut changed = if restarts_metering { self.install_chain() } else { Vec::new() };
+        self.tag_new_functions();
+        self.arming.is_governed = self.config.rules.overhead.is_some()
+            || self.config.rules.meter.iter().any(MeterSpec::can_disable);
         if self.governor.share() != self.config.rules.overhead {
             // What was spent under the old budget is not held against the new.
             self.governor
@@ -145,16 +185,24 @@ impl Collection {
             self.governor
                 .tick(now_ns, self.cpu.total_ns, |index| super::throttle::reading(&self.tables, index));
             self.governor.set_share(self.config.rules.overhead, now_ns);
-            self.arming.is_governed = self.config.rules.overhead.is_some();
         }
         for (&(number, added, subtracted), wish) in verdicts.iter().zip(&mut self.wishes) {
-            let rate = SampleRule::rate_of(&self.config.rules.samples, &self.plan.get(number).function.name);
+            let planned = self.plan.get(number);
+            // A span is sampled with its start.
+            let rules = if planned.is_essential() || planned.sites.is_empty() {
+                &[][..]
+            } else {
+                &self.config.rules.samples
+            };
+            let rate = SampleRule::rate_of(rules, &planned.function.name);
             let new = Wish { is_wanted: added && !subtracted, rate };
             if std::mem::replace(wish, new) != new {
                 self.governor.release(number as usize - 1, now_ns);
                 changed.push(number);
             }
         }
+        changed.sort_unstable();
+        changed.dedup();
         self.publish(&changed);
         self.set_alarms();
 
@@ -162,7 +210,7 @@ impl Collection {
         let is_missing = |number: &u32| {
             !self.arming.is_armed(*number)
                 && !self.refused.contains(number)
-                && self.tally(*number).mode != Mode::Disarmed
+                && !matches!(self.tally(*number).mode, Mode::Disarmed | Mode::Disabled)
         };
         let missing: Vec<u32> = wanted.into_iter().filter(is_missing).collect();
         self.arming.arm(&self.plan, &missing);
@@ -231,7 +279,13 @@ impl Collection {
         let (account, wish) = (&self.governor.accounts[number as usize - 1], self.wish(number));
         Tally {
             estimated: account.estimated_calls(),
-            mode: if wish.is_wanted { account.mode } else { Mode::Excluded },
+            mode: match () {
+                () if !wish.is_wanted => Mode::Excluded,
+                () if self.metering.disabled.contains(&number) => Mode::Disabled,
+                () => account.mode,
+            },
+            metered: self.metering.has_been_on,
+            hotspot: self.metering.hotspots.contains(&number),
             interval: wish.rate.interval().saturating_mul(account.interval),
             throttled: account.was_throttled,
             ..Tally::default()
@@ -243,10 +297,45 @@ impl Collection {
         self.pipeline.send(Message::Note(Note::Gap { cause: GapCause::Unarmed, lost: 0, since_ns, detail }));
     }
 
+    /// Gives the kernel the new functions' descriptors, and the programs that they or a chain need.
+    fn load_captures(&mut self, has_chain: bool) -> Result<()> {
+        for (number, planned) in self.plan.all().skip(self.wishes.len()) {
+            let (descriptor, next) = (
+                planned.capture.as_ref().and_then(|capture| capture.descriptor()),
+                self.descriptors.len() as u32 + 1,
+            );
+            if let Some(new) = descriptor.filter(|descriptor| !self.descriptors.contains_key(descriptor)) {
+                self.tables.add_descriptor(next, &new)?;
+                self.descriptors.insert(new, next);
+            }
+            self.tables
+                .function(number)
+                .capture
+                .set(descriptor.map_or(0, |descriptor| self.descriptors[&descriptor]));
+        }
+        if self.arming.kernel.is_rich() || !(has_chain || !self.descriptors.is_empty()) {
+            return Ok(());
+        }
+        self.arming.kernel.enrich()?;
+        let in_kernel = self.plan.all().filter(|(number, planned)| {
+            matches!(planned.home, Home::Kernel { .. }) && self.arming.is_armed(*number)
+        });
+        let (relinked, since_ns): (Vec<u32>, _) =
+            (in_kernel.map(|(number, _)| number).collect(), monotonic_ns() + self.clock_offset_ns);
+        if !relinked.is_empty() {
+            self.arming.disarm_now(&self.plan, &relinked);
+            self.arming.finish_closing();
+            self.arming.arm(&self.plan, &relinked);
+            self.note_unarmed(since_ns, "the kernel's functions were being probed anew".to_owned());
+        }
+        Ok(())
+    }
+
     fn take_in_new_functions(&mut self) {
         let new: Vec<_> = self.plan.all().skip(self.wishes.len()).collect();
-        self.pipeline
-            .send(Message::Functions(new.iter().map(|(_, planned)| planned.function.clone()).collect()));
+        self.pipeline.send(Message::Functions(
+            new.iter().map(|(_, planned)| (planned.function.clone(), planned.capture.clone())).collect(),
+        ));
         let watched = self.config.conditions.iter().filter_map(|condition| condition.pattern.as_ref());
         let kept: Vec<_> = self.config.keep.iter().chain(watched).collect();
         for (number, planned) in new {
@@ -254,7 +343,8 @@ impl Collection {
             function.id.set(planned.id.0);
             function.flags.set(
                 (u32::from(planned.reenters) * Function::REENTERS)
-                    | (u32::from(planned.returns == Returns::Off) * Function::POINTS),
+                    | (u32::from(planned.returns == Returns::Off) * Function::POINTS)
+                    | (u32::from(planned.is_essential()) * Function::ESSENTIAL),
             );
             let is_kept = kept.iter().any(|pattern| pattern.matches(&planned.function.name));
             self.governor.open_account(

@@ -8,9 +8,11 @@ mod assemble;
 pub mod client;
 mod collection;
 mod cpu;
+mod gauges;
 mod governor;
 mod hooks;
 mod launch;
+mod metering;
 mod order;
 mod pipeline;
 pub mod protocol;
@@ -22,16 +24,19 @@ mod start;
 mod steer;
 mod throttle;
 mod triggers;
+mod values;
 mod watch;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use launch::{Launched, User, detach};
 pub use run::{Outcome, record};
 
 use crate::kernel::{Attach, KernelAttach};
-use crate::spec::{Condition, Filters, Pattern, ProbeSpec, SampleRule};
+use crate::spec::definition::Definition;
+use crate::spec::{Condition, Filters, MeterSpec, Pattern, ProbeSpec, SampleRule};
 use crate::store::{Limits, SnapshotLimits};
 
 /// What can be changed live.
@@ -41,12 +46,14 @@ pub struct Rules {
     pub samples: Vec<SampleRule>,
     /// A share of 1.
     pub overhead: Option<f64>,
+    pub meter: Vec<MeterSpec>,
 }
 
 /// A checked request for a collection.
 pub struct Config {
     pub name: Option<String>,
     pub probes: Vec<ProbeSpec>,
+    pub definitions: Vec<Arc<Definition>>,
     pub rules: Rules,
     pub keep: Vec<Pattern>,
     pub duration: Option<Duration>,

@@ -1,5 +1,6 @@
 //! The thread that drains the rings, orders their records and writes the trace.
 
+use std::collections::BTreeMap;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::ops::ControlFlow;
 use std::os::fd::AsFd;
@@ -19,6 +20,8 @@ use super::recorder::Recorder;
 use super::triggers::{AFTERMATH_NS, Triggers};
 use crate::kernel::{Record, Rings, Tables, monotonic_ns};
 use crate::model::{Consumer, Event, Function, GapCause, Mode, Note, Tally};
+use crate::plan::capture::Capture;
+use crate::symbols::processes::Mapping;
 use crate::text::{counted, say, warn};
 
 const MS: u64 = 1_000_000;
@@ -33,7 +36,7 @@ const QUEUE_LENGTH: usize = 1 << 14;
 
 /// From the event loop. Each takes effect at its place among the records.
 pub enum Message {
-    Functions(Vec<Function>),
+    Functions(Vec<(Function, Option<Arc<Capture>>)>),
     Note(Note),
     /// A process that is in scope.
     Process(u32),
@@ -56,7 +59,9 @@ pub enum Feedback {
 
 enum Other {
     Lifecycle(Lifecycle),
-    Mapped(u32, String),
+    /// A record with values.
+    Call(Head, Box<[u8]>),
+    Mapped(Mapping),
     Message(Message),
 }
 
@@ -108,6 +113,9 @@ pub struct Pipeline {
     /// The most that a checkpoint may take of a file.
     checkpoint_size: usize,
     settings: Option<Note>,
+    definitions: Vec<Note>,
+    /// By name: the notes of the functions that are disabled.
+    disabled: BTreeMap<String, Note>,
     /// As last written, by function number.
     tallies: Vec<Tally>,
     /// Overflows, missed returns and calls too deep, as last reported, and when that was.
@@ -119,18 +127,15 @@ pub struct Pipeline {
 
 impl Pipeline {
     pub fn new(
-        tables: Arc<Tables>,
+        assembler: Assembler,
         recorder: Recorder,
         triggers: Triggers,
         feedback: tokio::sync::mpsc::Sender<Feedback>,
         clock_offset_ns: u64,
         checkpoint_size: usize,
     ) -> Self {
-        let (assembler, output, now_ns) = (
-            Assembler::new(Arc::clone(&tables)),
-            Output { recorder, triggers },
-            monotonic_ns() + clock_offset_ns,
-        );
+        let (tables, output, now_ns) =
+            (Arc::clone(&assembler.tables), Output { recorder, triggers }, monotonic_ns() + clock_offset_ns);
         let (losses, swept) = (([0; 3], now_ns), (now_ns, 0, 0));
         Self {
             tables,
@@ -140,6 +145,8 @@ impl Pipeline {
             clock_offset_ns,
             checkpoint_size,
             settings: None,
+            definitions: Vec::new(),
+            disabled: BTreeMap::new(),
             tallies: Vec::new(),
             losses,
             swept,
@@ -178,21 +185,20 @@ impl Pipeline {
                         (Ok((head, _)), _) if head.kind < kind::CONTEXT => {
                             sorter.push_call(Head { time_ns: head.time_ns + offset_ns, ..head })
                         }
+                        (Ok((head, _)), _) if head.kind & kind::WITH_VALUES != 0 => {
+                            self.assembler.valuer.foresee(bytes);
+                            let head = Head { kind: head.kind & !kind::WITH_VALUES, ..head };
+                            sorter.push_other(head.time_ns + offset_ns, Other::Call(head, bytes.into()))
+                        }
                         (_, Ok((news, _))) => {
                             sorter.push_other(news.head.time_ns + offset_ns, Other::Lifecycle(news))
                         }
                         _ => {}
                     }
                 }
-                Record::Mapped { pid, time_ns, path }
-                    if path.starts_with(b"/") && !path.starts_with(b"//") =>
-                {
-                    sorter.push_other(
-                        time_ns + offset_ns,
-                        Other::Mapped(pid, String::from_utf8_lossy(path).into_owned()),
-                    );
+                Record::Mapped { time_ns, mapping } => {
+                    sorter.push_other(time_ns + offset_ns, Other::Mapped(mapping))
                 }
-                Record::Mapped { .. } => {}
             });
             sorter.release(horizon_ns, |item| self.take(item));
             self.keep_house(horizon_ns);
@@ -206,7 +212,7 @@ impl Pipeline {
     fn take(&mut self, item: Item<Other>) {
         let time_ns = match item {
             Item::Call(head) => {
-                self.assembler.call(&head, &mut self.output);
+                self.assembler.call(&head, &[], &mut self.output);
                 head.time_ns
             }
             Item::Other(time_ns, other) => {
@@ -225,7 +231,10 @@ impl Pipeline {
 
     fn take_other(&mut self, time_ns: u64, other: Other) {
         let message = match other {
-            Other::Mapped(pid, path) => return self.assembler.module(time_ns, pid, path, &mut self.output),
+            Other::Call(head, record) => {
+                return self.assembler.call(&Head { time_ns, ..head }, &record, &mut self.output);
+            }
+            Other::Mapped(mapping) => return self.assembler.mapped(time_ns, mapping, &mut self.output),
             Other::Lifecycle(news) => {
                 match news.head.kind {
                     kind::FORK => self.tell(Feedback::Forked),
@@ -239,15 +248,21 @@ impl Pipeline {
         // A client that has gone away needs no answer.
         match message {
             Message::Functions(functions) => {
-                self.assembler.functions.extend(functions);
+                for (function, capture) in functions {
+                    self.assembler.functions.push(function);
+                    self.assembler.valuer.learn(capture);
+                }
                 self.tallies
                     .resize(self.assembler.functions.len(), Tally { interval: 1, ..Tally::default() });
                 self.output.triggers.learn(&self.assembler.functions);
             }
             Message::Note(note) => {
                 self.note(time_ns, &note);
-                if matches!(note, Note::Settings(_)) {
-                    self.settings = Some(note);
+                match &note {
+                    Note::Settings(_) => self.settings = Some(note),
+                    Note::Definition { .. } => self.definitions.push(note),
+                    Note::Disabled { name, .. } => drop(self.disabled.insert(name.clone(), note)),
+                    _ => {}
                 }
             }
             Message::Process(pid) => self.assembler.introduce(time_ns, pid, &mut self.output),
@@ -338,7 +353,10 @@ impl Pipeline {
                 calls if cause == GapCause::TooDeep => {
                     self.note(now_ns, &Note::Gap { cause, lost: 0, since_ns, detail: counted(calls, "call") })
                 }
-                lost => self.note(now_ns, &Note::Gap { cause, lost, since_ns, detail: String::new() }),
+                lost => {
+                    self.assembler.valuer.stamps.forget_all();
+                    self.note(now_ns, &Note::Gap { cause, lost, since_ns, detail: String::new() });
+                }
             }
         }
     }
@@ -354,6 +372,15 @@ impl Pipeline {
     fn tally(&mut self, time_ns: u64, number: usize, tally: Tally) {
         let tally = Tally { counted: self.tables.function(number as u32).calls.get(), ..tally };
         self.tallies[number] = Tally { changed: false, ..tally };
+        if tally.changed {
+            self.assembler.valuer.note_tally(
+                number as u32,
+                tally,
+                &self.assembler.functions,
+                time_ns,
+                &mut self.output,
+            );
+        }
         // The settings say what is filtered and sampled; a function that was never called needs no more.
         if tally.counted != 0 || tally.throttled {
             self.output.recorder.encoder.add(&Event::Tally(
@@ -389,12 +416,16 @@ impl Pipeline {
             if tally.counted != 0 || tally.mode == Mode::Disarmed {
                 add(&|encoder| encoder.add(&Event::Tally(now_ns, function, tally)));
             }
+            if let Some(note) = self.disabled.get(&function.name).filter(|_| tally.mode == Mode::Disabled) {
+                add(&|encoder| encoder.add(&Event::Reminder(now_ns, note)));
+            }
         }
         for (&pid, path) in
             processes().flat_map(|(pid, process)| process.modules.iter().map(move |path| (pid, path)))
         {
             add(&|encoder| encoder.add(&Event::Reminder(now_ns, &Note::Module { pid, path: path.clone() })));
         }
+        self.definitions.iter().for_each(|note| add(&|encoder| encoder.add(&Event::Reminder(now_ns, note))));
         recorder.checkpoint_is_due = false;
     }
 

@@ -44,6 +44,24 @@ pub enum Request {
     Overhead {
         budget: String,
     },
+    /// Replaces the chain.
+    MeterSet {
+        chain: Vec<String>,
+    },
+    MeterAdd {
+        strategy: String,
+    },
+    MeterRemove {
+        strategy: String,
+    },
+    MeterReset,
+    MeterFlag {
+        /// Null takes the flag away.
+        on: Option<bool>,
+        pid: Option<u32>,
+        tid: Option<u32>,
+        pattern: Option<String>,
+    },
     Mark {
         text: String,
     },
@@ -126,6 +144,9 @@ pub struct Status {
     /// The share of the traced processes' CPU time that the probes have taken.
     pub overhead: f64,
     pub throttled: Vec<Throttled>,
+    /// The names of the functions that metering has disabled, and has labelled.
+    pub disabled: Vec<String>,
+    pub hotspots: Vec<String>,
     #[serde(flatten)]
     pub progress: Progress,
 }

@@ -166,11 +166,13 @@ impl Daemon {
 
     async fn obey(&mut self, request: Request, is_privileged: bool) -> Result<Pending> {
         let (Request::ProbeAdd { spec } | Request::ProbeRemove { spec }) = &request else {
-            self.check_in(if matches!(request, Request::Status | Request::Threads) {
-                STALL_LIMIT
-            } else {
-                BUSY_LIMIT
-            });
+            self.check_in(
+                if matches!(request, Request::Status | Request::Threads | Request::MeterFlag { .. }) {
+                    STALL_LIMIT
+                } else {
+                    BUSY_LIMIT
+                },
+            );
             return self.collection.steer(request);
         };
         let work = self.collection.prepare_probe_change(
@@ -236,6 +238,7 @@ impl Daemon {
         chores.rounds += 1;
         if chores.rounds.is_multiple_of(4) {
             collection.publish_estimates();
+            collection.sweep_metering();
             chores.has_warned_of_cost = chores.has_warned_of_cost || collection.warn_of_cost();
             let _ = sd_notify::notify(false, &[sd_notify::NotifyState::Watchdog]);
         }
@@ -247,6 +250,7 @@ impl Daemon {
         let collection = &mut self.collection;
         collection.arming.kernel.guardian.check_in(None);
         collection.recover_from_stall();
+        collection.take_verdicts(1..collection.plan.end());
         collection.govern(0);
         collection.publish_estimates();
         collection.tables.settings().running.set(0);

@@ -7,6 +7,7 @@ use anyhow::{Result, bail};
 use tokio::sync::mpsc;
 
 use super::arming::Arming;
+use super::assemble::Assembler;
 use super::collection::Collection;
 use super::governor::Governor;
 use super::hooks::Hooks;
@@ -84,10 +85,17 @@ impl Daemon {
         let (sender, feedback) = mpsc::channel(4096);
         let checkpoint_size =
             (config.limits.section_size() / 4).min(2 * config.snapshot_limits.block_size() as u64) as usize;
-        let pipeline =
-            Pipeline::new(Arc::clone(&tables), recorder, triggers, sender, clock_offset_ns, checkpoint_size)
-                .spawn(rings)?;
-        let (governor, (wishes, cpu, refused)) = (Governor::new(started_ns), Default::default());
+        let pipeline = Pipeline::new(
+            Assembler::new(Arc::clone(&tables), plan.options.debug_dirs.clone()),
+            recorder,
+            triggers,
+            sender,
+            clock_offset_ns,
+            checkpoint_size,
+        )
+        .spawn(rings)?;
+        let (governor, (wishes, metering, descriptors, cpu, refused)) =
+            (Governor::new(started_ns), Default::default());
         let collection = Collection {
             name,
             config,
@@ -99,6 +107,8 @@ impl Daemon {
             pipeline,
             governor,
             wishes,
+            metering,
+            descriptors,
             cpu,
             started_ns,
             clock_offset_ns,
@@ -135,6 +145,12 @@ impl Daemon {
             );
         }
         warnings.iter().for_each(warn);
+        for source in collection.config.definitions.iter().map(|definition| &definition.source) {
+            collection.pipeline.send(Message::Note(model::Note::Definition {
+                name: source.name.clone(),
+                text: source.text.clone(),
+            }));
+        }
         collection.arming.kernel.trim();
         collection.tables.settings().running.set(1);
         collection.arming.kernel.guardian.check_in(collection.governor.share().map(|_| STALL_LIMIT));

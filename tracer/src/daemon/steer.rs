@@ -13,7 +13,7 @@ use super::protocol::{Reply, Request, Status, Throttled};
 use crate::kernel::monotonic_ns;
 use crate::model::{Mode, Note};
 use crate::plan::{Plan, unmatched};
-use crate::spec::{Filters, Pattern, ProbeSpec, SampleRule, units};
+use crate::spec::{Filters, MeterSpec, Pattern, ProbeSpec, SampleRule, units};
 use crate::text::{counted, grouped, percent};
 
 const MAX_MARK_LENGTH: usize = 4096;
@@ -34,6 +34,10 @@ fn parse_pattern(text: &str) -> Result<Pattern> {
     text.parse().with_context(|| format!("bad pattern `{}`", &text[..text.floor_char_boundary(100)]))
 }
 
+fn parse_strategy(text: &str) -> Result<MeterSpec> {
+    text.parse().context("bad strategy")
+}
+
 pub fn parse_filters(add: &[String], subtract: &[String]) -> Result<Filters> {
     ensure!(
         add.len() + subtract.len() <= MAX_RULES,
@@ -49,6 +53,10 @@ impl Collection {
     pub fn steer(&mut self, request: Request) -> Result<Pending> {
         let (mut rules, armed_before) = (self.config.rules.clone(), self.armed_count());
         let (mut typed, mut message) = (Vec::new(), None);
+        let is_about_chain = matches!(
+            request,
+            Request::MeterSet { .. } | Request::MeterAdd { .. } | Request::MeterRemove { .. }
+        );
         let everything = "that empties the add list, which would trace every probed function\n  add --all if you mean that";
         match request {
             Request::Status => {
@@ -72,7 +80,8 @@ impl Collection {
             }
             Request::Mark { text } => {
                 ensure!(text.len() <= MAX_MARK_LENGTH, "a mark may be at most {MAX_MARK_LENGTH} bytes long");
-                self.pipeline.send(Message::Note(Note::Mark { text }));
+                self.pipeline.send(Message::Note(Note::Mark { text: text.clone() }));
+                self.pass_checkpoints(&text);
                 return Ok(Box::pin(async { Ok(Reply::default()) }));
             }
             Request::FilterAdd { pattern } => typed.push(add_to(&mut rules.filters.add, &pattern)?),
@@ -114,9 +123,45 @@ impl Collection {
                 let words = |rules: &Rules| rules.overhead.map_or("off".to_owned(), percent);
                 message = Some(format!("overhead: {} -> {}", words(&self.config.rules), words(&rules)));
             }
+            Request::MeterSet { chain } => {
+                rules.meter = chain.iter().map(|link| parse_strategy(link)).collect::<Result<_>>()?
+            }
+            Request::MeterAdd { strategy } => rules.meter.push(parse_strategy(&strategy)?),
+            Request::MeterRemove { strategy } => {
+                let is_it = |link: &MeterSpec| {
+                    link.name.eq_ignore_ascii_case(strategy.trim()) || link.to_string() == strategy.trim()
+                };
+                ensure!(
+                    rules.meter.iter().any(is_it),
+                    "that strategy is not in the chain\n  see it with `tracer ctl meter list`"
+                );
+                rules.meter.retain(|link| !is_it(link));
+            }
+            Request::MeterReset => {
+                let message = format!(
+                    "metering starts afresh, with {} armed again",
+                    counted(self.metering.disabled.len(), "disabled function")
+                );
+                let warnings = self.apply_with(rules, self.metering.has_been_on)?;
+                return Ok(self.once_in_force(Some(message), warnings, armed_before));
+            }
+            Request::MeterFlag { on, pid, tid, pattern } => {
+                let pattern = pattern.as_deref().map(parse_pattern).transpose()?;
+                let warnings = unmatched(&self.plan, &pattern);
+                self.set_flag(on, pid, tid, pattern)?;
+                return Ok(Box::pin(async { Ok(Reply { warnings, ..Reply::default() }) }));
+            }
             Request::Stop | Request::ProbeAdd { .. } | Request::ProbeRemove { .. } => {
                 unreachable!("the event loop handles it")
             }
+        }
+        if is_about_chain {
+            typed.extend(rules.meter.iter().flat_map(|link| link.patterns().to_vec()));
+            let chain = rules.to_steering().meter;
+            message = Some(format!(
+                "meter: {}",
+                if chain.is_empty() { "none".to_owned() } else { chain.join("  ") }
+            ));
         }
         let warnings = [unmatched(&self.plan, &typed), self.apply(rules)?].concat();
         Ok(self.once_in_force(message, warnings, armed_before))
@@ -164,7 +209,7 @@ impl Collection {
 
     pub fn change_probe(&mut self, ProbeChange { spec, plan, added }: ProbeChange) -> Result<Pending> {
         let (armed_before, earlier_probes) = (self.armed_count(), self.config.probes.clone());
-        self.config.probes.retain(|probe| probe.to_string() != spec.to_string());
+        self.config.probes.retain(|probe| !probe.has_target_of(&spec));
         self.config.probes.extend(added.is_some().then_some(spec));
         let mut warnings = self.adopt(plan).inspect_err(|_| self.config.probes = earlier_probes)?;
         let hidden = added.iter().flatten().filter(|&&number| !self.wish(number).is_wanted).count();
@@ -211,7 +256,15 @@ impl Collection {
                 interval: tally.interval,
             })
         });
+        let names = |numbers: &std::collections::HashSet<u32>| {
+            let mut names: Vec<_> =
+                numbers.iter().map(|&number| self.plan.get(number).function.name.clone()).collect();
+            names.sort();
+            names
+        };
         Status {
+            disabled: names(&self.metering.disabled),
+            hotspots: names(&self.metering.hotspots),
             name: self.name.clone(),
             pid: std::process::id(),
             state: if self.is_full { "full" } else { "recording" }.to_owned(),

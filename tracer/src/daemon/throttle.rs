@@ -20,6 +20,8 @@ const WINDOW_NS_A_SITE: f64 = 10_000.0;
 /// An unbudgeted run gets its hint once the probes have taken this long, and more than the program itself.
 const HINT_AFTER_NS: u64 = 1_000_000_000;
 
+const GAUGE_INTERVAL: Duration = Duration::from_millis(100);
+
 /// Under a budget, the guardian takes the probes off if the event loop is silent for this long.
 pub const STALL_LIMIT: Duration = Duration::from_secs(1);
 
@@ -28,13 +30,14 @@ pub struct Pacer {
     alarms: AsyncFd<Alarms>,
     ticked: Instant,
     next_tick: Instant,
+    gauged: Instant,
 }
 
 impl Pacer {
     pub fn new(alarms: Alarms) -> std::io::Result<Self> {
         // SAFETY: the ring owns its descriptor, and never changes it.
         let alarms = unsafe { AsyncFd::register(alarms) }?;
-        Ok(Self { alarms, ticked: Instant::now(), next_tick: Instant::now() })
+        Ok(Self { alarms, ticked: Instant::now(), next_tick: Instant::now(), gauged: Instant::now() })
     }
 
     /// Resolves with the functions that have rung, or with `None` when a tick is due.
@@ -51,9 +54,15 @@ impl Pacer {
 
     pub fn serve(&mut self, collection: &mut Collection, alarms: Option<Vec<u32>>) {
         if let Some(numbers) = alarms {
+            collection.take_verdicts(numbers.iter().copied());
             return collection.on_alarms(numbers.into_iter());
         }
         collection.recover_from_stall();
+        collection.take_verdicts(1..collection.plan.end());
+        if self.gauged.elapsed() >= GAUGE_INTERVAL {
+            self.gauged = Instant::now();
+            collection.read_gauges();
+        }
         let elapsed = std::mem::replace(&mut self.ticked, Instant::now()).elapsed();
         let pause = collection.govern(elapsed.as_nanos() as u64);
         // With very many processes, reading their clocks takes time too.
@@ -200,6 +209,7 @@ impl Collection {
             if self.wish(number).is_wanted
                 && !self.arming.is_armed(number)
                 && !self.refused.contains(&number)
+                && !self.metering.disabled.contains(&number)
                 && !self.is_full
             {
                 self.arming.arm(&self.plan, &[number]);

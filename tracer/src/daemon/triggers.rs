@@ -133,6 +133,9 @@ impl Watch {
             {
                 Some(format!("{} was unwound", call.function.name))
             }
+            (Trigger::Error, Event::Exit(call, _) | Event::Point(call)) if is_match(call.function) => {
+                call.error().map(|code| format!("{} failed with {code}", call.function.name))
+            }
             (
                 Trigger::Crash,
                 Event::Note(

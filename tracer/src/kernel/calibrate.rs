@@ -8,7 +8,7 @@ use tracer_common::site::{Ending, Site};
 use tracer_common::tables::{CALIBRATION_FUNCTION, Function};
 
 use super::sys::monotonic_ns;
-use super::{Attach, Kernel, Link, Rings};
+use super::{Attach, Kernel, Link, Rings, UserSite};
 
 const BATCHES: usize = 9;
 /// Few enough for the smallest ring.
@@ -41,10 +41,8 @@ impl Kernel {
                 .iter()
                 .find(|map| (map.address.0..map.address.1).contains(&address))
                 .context("the tracer cannot find its own code")?;
-            Ok((
-                address - map.address.0 + map.offset,
-                Site::default().with_function(CALIBRATION_FUNCTION).with_entry(ending, 0),
-            ))
+            let site = Site::default().with_function(CALIBRATION_FUNCTION).with_entry(ending, 0);
+            Ok(UserSite { offset: address - map.address.0 + map.offset, semaphore: 0, site })
         };
         let sites = stubs.into_iter().map(site).collect::<Result<Vec<_>>>()?;
         let links = self.link_user(Path::new("/proc/self/exe"), &sites, Some(std::process::id()), false);

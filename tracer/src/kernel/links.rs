@@ -1,7 +1,7 @@
 //! Puts probes on sites, by the best mechanism that the kernel has.
 
 use std::ffi::{CStr, CString};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -12,10 +12,10 @@ use aya::maps::{MapData, RingBuf};
 use aya_obj::generated::bpf_prog_type;
 use tracer_common::site::{Ending, Site};
 
-use super::btf::KernelTypes;
 use super::programs::Programs;
 use super::sys::{self, Map, ProgramKind, attach_type};
 use super::{Alarms, Guardian, Link, Rings, Tables};
+use crate::symbols::types::btf::KernelTypes;
 
 const EVENT_SOURCES: &str = "/sys/bus/event_source/devices";
 
@@ -41,6 +41,15 @@ pub enum KernelAttach {
     Fentry,
 }
 
+/// A probe in a file.
+#[derive(Clone, Copy)]
+pub struct UserSite {
+    pub offset: u64,
+    /// The offset of a counter that the kernel keeps above zero while any probe is there; or 0.
+    pub semaphore: u64,
+    pub site: Site,
+}
+
 /// The loaded kernel half.
 pub struct Kernel {
     pub tables: Arc<Tables>,
@@ -50,6 +59,8 @@ pub struct Kernel {
     programs: Programs,
     types: Option<KernelTypes>,
     logger: Option<aya_log::EbpfLogger<&'static dyn log::Log>>,
+    /// Where the lean programs find their rich twins: those of sites and returns, and that of sessions.
+    twins: [Map<u32, u32>; 2],
     /// Programs are loaded late, and refer to the maps by descriptor.
     _maps: Vec<MapData>,
 }
@@ -73,6 +84,7 @@ impl Kernel {
         let mut take = |name| maps.remove(name).context("the BPF object lacks a map");
         let rings = Rings::open(Map::new(take("EVENTS")?)?, ring_size)?;
         let alarms = Alarms(RingBuf::try_from(aya::maps::Map::RingBuf(take("ALARMS")?))?);
+        let twins = [Map::new(take("RICH_PROGRAMS")?)?, Map::new(take("RICH_SESSION")?)?];
         let _maps = maps.into_values().collect();
         Ok((
             Self {
@@ -82,11 +94,43 @@ impl Kernel {
                 programs,
                 types: Some(types),
                 logger: None,
+                twins,
                 _maps,
             },
             rings,
             alarms,
         ))
+    }
+
+    pub fn is_rich(&self) -> bool {
+        self.tables.settings().is_rich.get() != 0
+    }
+
+    /// Loads the programs that capture values and meter. User probes hand over to them at once; those on kernel
+    /// functions get them when they are next linked.
+    pub fn enrich(&mut self) -> Result<()> {
+        let kind = if self.attach == Attach::Perf { attach_type::NONE } else { attach_type::UPROBE_MULTI };
+        let mut twins = vec![(("rich_site", kind), 0, 0), (("rich_return", kind), 0, 1)];
+        twins.extend((self.attach == Attach::Session).then_some((
+            ("rich_session", attach_type::UPROBE_SESSION),
+            1,
+            0,
+        )));
+        self.programs.preload(&twins.iter().map(|(program, ..)| *program).collect::<Vec<_>>())?;
+        for ((name, kind), array, index) in twins {
+            let program = self.programs.for_probes(name, kind)?.as_raw_fd() as u32;
+            self.twins[array]
+                .insert(&index, &program)
+                .context("cannot hand over to the programs that capture and meter")?;
+        }
+        self.tables.settings().is_rich.set(1);
+        Ok(())
+    }
+
+    /// What the probes of one recorded call cost, at their cheapest.
+    pub fn call_cost_ns(&self) -> u64 {
+        let costs = &self.tables.settings().costs;
+        (costs.emulated.get() + costs.trampoline.get() + 2 * costs.record.get()).into()
     }
 
     /// Frees what is needed only for arming kernel functions; it is read again on demand.
@@ -123,38 +167,38 @@ impl Kernel {
         names.into_iter().chain(with_cgroups.then_some(c"cgroup_mkdir")).map(attach).collect()
     }
 
-    /// Probes `(offset, site)` pairs in a file, for one process or for all.
+    /// Probes sites in a file, for one process or for all.
     ///
     /// With `exits_only` no call begins, and those that are open still end.
     pub fn link_user(
         &mut self,
         path: &Path,
-        sites: &[(u64, Site)],
+        sites: &[UserSite],
         pid: Option<u32>,
         exits_only: bool,
     ) -> Result<Vec<Link>> {
         let path = CString::new(path.as_os_str().as_bytes())?;
         let (mut plain, mut returns, mut sessions) = (Vec::new(), Vec::new(), Vec::new());
-        for &(offset, site) in sites {
+        for &UserSite { offset, semaphore, site } in sites {
             // A session must hold only sites where the trampoline is safe: in a forked child, which its
             // program never sees, the kernel installs the trampoline unasked.
             if site.ends_by(Ending::Trampoline) && self.attach == Attach::Session && !exits_only {
-                sessions.push((offset, site.0));
+                sessions.push([offset, semaphore, site.0]);
                 continue;
             }
-            returns.extend(site.ends_by(Ending::Trampoline).then_some((offset, site.0)));
+            returns.extend(site.ends_by(Ending::Trampoline).then_some([offset, semaphore, site.0]));
             plain.extend(if exits_only {
-                site.is_exit().then_some((offset, site.without_entry().0))
+                site.is_exit().then_some([offset, semaphore, site.without_entry().0])
             } else {
-                Some((offset, site.0))
+                Some([offset, semaphore, site.0])
             });
         }
         let mut links = Vec::new();
         for (name, sites) in [("user_return", returns), ("user_site", plain), ("user_session", sessions)] {
             let on_return = name == "user_return";
             if self.attach == Attach::Perf {
-                for (offset, cookie) in sites {
-                    let event = open_probe("uprobe", Some(&path), offset, on_return, pid)?;
+                for [offset, semaphore, cookie] in sites {
+                    let event = open_probe("uprobe", Some((&path, semaphore)), offset, on_return, pid)?;
                     let program = self.programs.for_probes(name, attach_type::NONE)?;
                     links.push(self.guardian.adopt(sys::link_one(
                         program,
@@ -206,7 +250,7 @@ impl Kernel {
     fn has_links(&mut self, kind: u32) -> bool {
         let Ok(program) = self.programs.for_probes("user_idle", kind) else { return false };
         let error = |pid| {
-            sys::link_uprobes(program, kind, c"/", &[(0, 0)], false, pid)
+            sys::link_uprobes(program, kind, c"/", &[[0; 3]], false, pid)
                 .err()
                 .and_then(|error| error.raw_os_error())
         };
@@ -221,27 +265,34 @@ impl Kernel {
         if !Self::has_kprobes() {
             bail!("this kernel has no kprobes (CONFIG_KPROBE_EVENTS is off)");
         }
+        let names = if self.is_rich() {
+            ["rich_kprobe_entry", "rich_kprobe_return"]
+        } else {
+            ["kprobe_entry", "kprobe_return"]
+        };
         let link = |on_return| {
             let event = open_probe("kprobe", None, address, on_return, None)?;
-            let program = self
-                .programs
-                .for_probes(if on_return { "kprobe_return" } else { "kprobe_entry" }, attach_type::NONE)?;
+            let program = self.programs.for_probes(names[usize::from(on_return)], attach_type::NONE)?;
             Ok(self.guardian.adopt(sys::link_one(program, attach_type::PERF_EVENT, Some(event), site.0)?))
         };
         halves(site).map(link).collect()
     }
 
     pub fn link_fentry(&mut self, module: Option<&str>, symbol: &str, site: Site) -> Result<Vec<Link>> {
+        let names = if self.is_rich() { ["rich_fentry", "rich_fexit"] } else { ["fentry", "fexit"] };
         let types = match &mut self.types {
             Some(types) => types,
             none => none.insert(KernelTypes::read()?),
         };
-        let id =
-            types.function_id(module, symbol).context("fentry needs BTF for it, and the kernel has none")?;
+        let id = module.map_or_else(
+            || types.function_id(symbol),
+            |module| types.with_module(module)?.function_id(symbol),
+        );
+        let id = id.context("fentry needs BTF for it, and the kernel has none")?;
         let module_btf = module.and_then(sys::module_btf);
         let link = |on_return| {
             let (name, kind) =
-                if on_return { ("fexit", attach_type::FEXIT) } else { ("fentry", attach_type::FENTRY) };
+                if on_return { (names[1], attach_type::FEXIT) } else { (names[0], attach_type::FENTRY) };
             let target = Some((id, module_btf.as_ref().map(AsFd::as_fd)));
             let program = self.programs.load(
                 name,
@@ -265,9 +316,10 @@ fn halves(site: Site) -> impl Iterator<Item = bool> {
     [true, false].into_iter().filter(move |&on_return| !on_return || site.ends_by(Ending::Trampoline))
 }
 
+/// `file` is a path, and the offset of a semaphore in it.
 fn open_probe(
     source: &str,
-    path: Option<&CStr>,
+    file: Option<(&CStr, u64)>,
     place: u64,
     on_return: bool,
     pid: Option<u32>,
@@ -278,8 +330,9 @@ fn open_probe(
     let kind = kind.ok_or_else(|| io::Error::other(format!("this kernel has no {source}s")))?;
     // An event for every process must name a CPU, but its program runs on all of them.
     sys::open_perf_event(pid.map_or(-1, |pid| pid as i32), if pid.is_some() { -1 } else { 0 }, |event| {
-        (event.type_, event.config) = (kind, on_return.into());
-        event.__bindgen_anon_3.config1 = path.map_or(0, |path| path.as_ptr() as u64);
+        (event.type_, event.config) =
+            (kind, u64::from(on_return) | file.map_or(0, |(_, semaphore)| semaphore << 32));
+        event.__bindgen_anon_3.config1 = file.map_or(0, |(path, _)| path.as_ptr() as u64);
         event.__bindgen_anon_4.config2 = place;
     })
 }

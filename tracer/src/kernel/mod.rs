@@ -1,6 +1,5 @@
 //! The only user of aya and of raw system calls: loading, links, rings and maps.
 
-mod btf;
 mod calibrate;
 mod guardian;
 mod links;
@@ -10,7 +9,7 @@ mod sys;
 mod tables;
 
 pub use guardian::{Guardian, Link};
-pub use links::{Attach, Kernel, KernelAttach};
+pub use links::{Attach, Kernel, KernelAttach, UserSite};
 pub use rings::{Alarms, Record, Rings};
 pub use sys::{cpu_time_of, monotonic_ns, wait_for_running_programs};
 pub use tables::Tables;

@@ -1,7 +1,9 @@
 //! The per-CPU perf rings. They are opened here, with a watermark, because aya's wake the reader for every record.
 
+use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
@@ -14,6 +16,7 @@ use bytes::Buf;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::sys::{Map, SharedMemory, open_perf_event};
+use crate::symbols::processes::Mapping;
 
 const PAGE: usize = 4096;
 const MAPPING_RING_SIZE: usize = 64 << 10;
@@ -22,7 +25,7 @@ pub enum Record<'a> {
     /// From the kernel half.
     Output(&'a [u8]),
     /// A watched process mapped code from a file.
-    Mapped { pid: u32, time_ns: u64, path: &'a [u8] },
+    Mapped { time_ns: u64, mapping: Mapping },
 }
 
 struct Ring {
@@ -74,6 +77,7 @@ impl Rings {
                 event.set_sample_id_all(1);
                 event.set_inherit(1);
                 event.set_mmap(1);
+                event.set_mmap2(1);
             })?);
         }
         Ok(())
@@ -97,10 +101,22 @@ impl Rings {
                 let body = ring.bytes(tail + 8, usize::from(size) - 8, &mut self.joined);
                 if kind == perf_event_type::PERF_RECORD_SAMPLE as u32 {
                     receive(Record::Output(&body[4..]));
-                } else if kind == perf_event_type::PERF_RECORD_MMAP as u32 {
-                    let (path, mut time) = body[32..].split_at(body.len() - 40);
-                    let path = &path[..memchr::memchr(0, path).unwrap_or(0)];
-                    receive(Record::Mapped { pid: { body }.get_u32_le(), time_ns: time.get_u64_le(), path });
+                } else if kind == perf_event_type::PERF_RECORD_MMAP2 as u32 {
+                    let (path, mut time) = body[64..].split_at(body.len() - 72);
+                    let [ids, start, length, offset, _device, inode] =
+                        [0, 1, 2, 3, 4, 5].map(|word| (&body[8 * word..]).get_u64_le());
+                    // Code that is in no file has a name such as `//anon` or `[vdso]`.
+                    if path.starts_with(b"/") && !path.starts_with(b"//") {
+                        let path = OsStr::from_bytes(&path[..memchr::memchr(0, path).unwrap_or(0)]).into();
+                        let mapping = Mapping {
+                            pid: ids as u32,
+                            addresses: (start, start + length),
+                            offset,
+                            path,
+                            inode,
+                        };
+                        receive(Record::Mapped { time_ns: time.get_u64_le(), mapping });
+                    }
                 }
                 tail += u64::from(size);
             }

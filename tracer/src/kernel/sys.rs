@@ -137,17 +137,18 @@ pub fn attach_tracepoint(program: &OwnedFd, name: &CStr) -> io::Result<OwnedFd> 
     }
 }
 
-/// `pid` 0 is every process.
+/// Each site is an offset, that of its semaphore or 0, and a cookie. `pid` 0 is every process.
 pub fn link_uprobes(
     program: &OwnedFd,
     kind: u32,
     path: &CStr,
-    sites: &[(u64, u64)],
+    sites: &[[u64; 3]],
     on_return: bool,
     pid: u32,
 ) -> io::Result<OwnedFd> {
-    let (offsets, cookies): (Vec<u64>, Vec<u64>) = sites.iter().copied().unzip();
-    // SAFETY: the kernel reads the path and the two arrays, which are as long as the count says.
+    let [offsets, semaphores, cookies] =
+        [0, 1, 2].map(|part| sites.iter().map(|site| site[part]).collect::<Vec<_>>());
+    // SAFETY: the kernel reads the path and the three arrays, which are as long as the count says.
     unsafe {
         bpf_open(bpf_cmd::BPF_LINK_CREATE, |attributes| {
             let link = &mut attributes.link_create;
@@ -155,6 +156,7 @@ pub fn link_uprobes(
             let multi = &mut link.__bindgen_anon_3.uprobe_multi;
             (multi.path, multi.offsets, multi.cookies) =
                 (path.as_ptr() as u64, offsets.as_ptr() as u64, cookies.as_ptr() as u64);
+            multi.ref_ctr_offsets = semaphores.as_ptr() as u64;
             (multi.cnt, multi.flags, multi.pid) = (sites.len() as u32, on_return.into(), pid);
         })
     }

@@ -1,14 +1,16 @@
 //! The daemon's side of the maps.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context as _, Result, ensure};
 use aya::maps::MapData;
+use tracer_common::capture::{Descriptor, Workspace};
 use tracer_common::context::{Context, ContextKey, Frame, MAX_CONTEXTS};
 use tracer_common::filter::Listing;
+use tracer_common::meter::{CellKey, Trail};
 use tracer_common::tables::{Function, MAX_PROCESSES, Settings, membership, scope};
 
 use super::sys::{Map, SharedMemory};
@@ -19,7 +21,11 @@ pub struct Tables {
     functions: SharedMemory,
     filters: SharedMemory,
     contexts: Map<ContextKey, Context>,
+    workspaces: Map<ContextKey, [u8; size_of::<Workspace>()]>,
+    trails: Map<ContextKey, [u8; size_of::<Trail>()]>,
     processes: Map<u32, u32>,
+    descriptors: Map<u32, Descriptor>,
+    cells: Map<CellKey, [u64; 3]>,
 }
 
 impl Tables {
@@ -42,7 +48,11 @@ impl Tables {
             functions,
             filters,
             contexts: Map::new(take("CONTEXTS")?)?,
+            workspaces: Map::new(take("WORKSPACES")?)?,
+            trails: Map::new(take("TRAILS")?)?,
             processes: Map::new(take("PROCESSES")?)?,
+            descriptors: Map::new(take("DESCRIPTORS")?)?,
+            cells: Map::new(take("CELLS")?)?,
         })
     }
 
@@ -128,5 +138,33 @@ impl Tables {
 
     pub fn remove_context(&self, key: &ContextKey) {
         self.contexts.remove(key);
+        self.workspaces.remove(key);
+        self.trails.remove(key);
+    }
+
+    pub fn context_serials(&self) -> HashSet<u32> {
+        self.context_keys().iter().filter_map(|key| Some(self.contexts.get(key)?.serial)).collect()
+    }
+
+    pub fn add_descriptor(&self, key: u32, descriptor: &Descriptor) -> Result<()> {
+        self.descriptors
+            .insert(&key, descriptor)
+            .context("the functions capture in more than 32,768 different ways\n  narrow the probes")
+    }
+
+    /// With `None`, removes it. If the table is full, the strategy votes without it.
+    pub fn set_cell(&self, key: &CellKey, cell: Option<[u64; 3]>) {
+        match cell {
+            Some(cell) => drop(self.cells.insert(key, &cell)),
+            None => self.cells.remove(key),
+        }
+    }
+
+    pub fn retain_cells(&self, is_kept: impl Fn(&CellKey) -> bool) {
+        self.cells
+            .keys(CellKey::MAX_CELLS)
+            .iter()
+            .filter(|key| !is_kept(key))
+            .for_each(|key| self.cells.remove(key));
     }
 }

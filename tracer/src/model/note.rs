@@ -90,6 +90,9 @@ pub struct Settings {
     pub steering: Steering,
     /// What the command line asked for.
     pub initial: Steering,
+    /// What the probes of one recorded call cost, as calibrated.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub call_cost_ns: Option<u64>,
     /// The functions that were named in full, not by a wildcard; the first hundred.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub named: Vec<String>,

@@ -1,6 +1,6 @@
 //! Says why nothing was selected, and what would work.
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 
 use super::Plan;
 use super::select::Candidate;
@@ -128,4 +128,47 @@ pub fn check_selection(
         "a pattern is COMPONENT[.PACKAGE[.FUNCTION]]; `tracer list` shows every name".to_owned()
     };
     bail!("--filter `{text}` matches nothing\n  {there_are}\n  {fix}")
+}
+
+/// Fails if a `--when` or an `--error` applies to no function. Returns remarks.
+pub fn check_tests(plan: &Plan) -> Result<Vec<String>> {
+    let (options, functions) = (&plan.options.capture, || plan.probed().map(|planned| &planned.function));
+    for (flag, rules) in [("--when", &options.when), ("--error", &options.errors)] {
+        for rule in rules {
+            let text = rule.test.to_string();
+            let matching = || functions().filter(|function| rule.applies_to(&function.name));
+            let mut own = matching().filter_map(|function| {
+                if flag == "--when" { function.when.as_ref() } else { function.error_rule.as_ref() }
+            });
+            if own.any(|own| own.contains(&text)) {
+                continue;
+            }
+            let names: Vec<&str> = functions().map(|function| function.name.as_str()).collect();
+            ensure!(
+                matching().next().is_some(),
+                "{flag} `{rule}` matches no probed function\n  they are named: {}",
+                some_of(&names, 6)
+            );
+            let items: Vec<&str> =
+                matching().flat_map(|function| &function.items).map(|item| item.name.as_str()).collect();
+            let there_are = if items.is_empty() {
+                String::new()
+            } else {
+                format!("the items are: {}; ", some_of(&items, 10))
+            };
+            bail!(
+                "{flag} `{rule}` tests something that no probed function has\n  {there_are}declare it in the probe, as in 'libfoo:func(size: u64) -> i32'"
+            );
+        }
+    }
+    let assumed = plan
+        .probed()
+        .filter(|planned| planned.capture.as_ref().is_some_and(|capture| capture.has_assumed_return));
+    let assumed: Vec<&str> = assumed.map(|planned| planned.function.symbol.as_str()).collect();
+    let is_bare = options.args && functions().all(|function| function.items.is_empty());
+    let remarks = [
+        (!assumed.is_empty()).then(|| format!("nothing says what {} returns, so it is taken for an i32\n  if it is not, add its type to the probe: '-> i64'", some_of(&assumed, 3))),
+        is_bare.then(|| "--args finds no argument: the files may have no debug info\n  add --debug-dir DIR, or type the probe: 'libfoo:func(size: u64) -> i32'".to_owned()),
+    ];
+    Ok(remarks.into_iter().flatten().collect())
 }

@@ -1,20 +1,26 @@
 //! From a request to the list of what is probed, where, and under which name. It needs no privileges.
 
+pub mod capture;
 mod explain;
+mod inner;
 mod kernel;
 mod naming;
+mod object;
 mod select;
 mod sites;
 mod user;
+mod values;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
 use tracer_common::id::FunctionId;
 use tracer_common::site::Site;
 
-pub use self::explain::{check_selection, unmatched};
+use self::capture::{Capture, CaptureOptions, TaskLayout};
+pub use self::explain::{check_selection, check_tests, unmatched};
 use crate::model::Function;
 use crate::spec::{MapRule, ProbeSpec};
 use crate::symbols::ObjectFile;
@@ -50,6 +56,7 @@ pub struct Options {
     pub debug_dirs: Vec<PathBuf>,
     /// Move entry probes to instructions that the kernel emulates.
     pub cheap_entries: bool,
+    pub capture: CaptureOptions,
 }
 
 /// One probe of a function.
@@ -59,6 +66,8 @@ pub struct PlannedSite {
     pub address: u64,
     /// In the file.
     pub offset: u64,
+    /// The file offset of a static probe's semaphore, or 0.
+    pub semaphore: u64,
     pub site: Site,
 }
 
@@ -88,6 +97,20 @@ pub struct Planned {
     pub is_exact: bool,
     /// Taken away by `ctl probe remove`.
     pub is_removed: bool,
+    /// It has no exits by nature, or because its definition says so.
+    pub is_point: bool,
+    /// It is probed where it is called from.
+    pub is_call_site: bool,
+    /// The typed probe that it was planned from.
+    pub typed: Option<String>,
+    pub capture: Option<Arc<Capture>>,
+}
+
+impl Planned {
+    /// See [`Capture::is_essential`].
+    pub fn is_essential(&self) -> bool {
+        self.capture.as_ref().is_some_and(|capture| capture.is_essential())
+    }
 }
 
 #[derive(Clone, Debug, serde::Serialize)]
@@ -100,13 +123,18 @@ pub struct Skipped {
 /// It only grows, so a function's number holds for the whole collection.
 #[derive(Clone)]
 pub struct Plan {
-    options: Options,
+    pub options: Options,
     pub objects: Vec<ObjectFile>,
     /// Function 1 comes first; number 0 is the calibration's.
     functions: Vec<Planned>,
     pub skipped: Vec<Skipped>,
     /// For each object, and for the kernel as `None`.
     entries: HashMap<Option<usize>, crate::symbols::code::Probed>,
+    /// By object and address: static probes and call sites.
+    inner_sites: HashMap<(usize, u64), u32>,
+    /// From a span's name to its number and its id.
+    spans: HashMap<String, (u32, String)>,
+    task_layout: OnceLock<Arc<TaskLayout>>,
     components: HashMap<String, u32>,
     packages: HashMap<String, u32>,
 }
@@ -117,7 +145,19 @@ pub type Selection = Result<Vec<u32>>;
 impl Plan {
     pub fn new(options: Options) -> Self {
         let (objects, functions, skipped, entries, components, packages) = Default::default();
-        Self { options, objects, functions, skipped, entries, components, packages }
+        let (inner_sites, spans, task_layout) = Default::default();
+        Self {
+            options,
+            objects,
+            functions,
+            skipped,
+            entries,
+            inner_sites,
+            spans,
+            task_layout,
+            components,
+            packages,
+        }
     }
 
     /// Plans the functions that are new, and returns each probe's selection.
@@ -126,8 +166,7 @@ impl Plan {
             .iter()
             .map(|spec| if spec.is_kernel() { Ok(Vec::new()) } else { survey.find(&spec.object) })
             .collect();
-        let mut selections: Vec<Option<Selection>> =
-            specs.iter().map(|spec| spec.is_kernel().then(|| self.add_kernel(spec))).collect();
+        let mut selections = self.add_kernel_probes(specs);
         let mut done = Vec::new();
         for file in files.iter().flatten().flatten() {
             if done.contains(&file.identity) {
@@ -157,6 +196,14 @@ impl Plan {
             .into_iter()
             .zip(files)
             .map(|(selection, files)| selection.unwrap_or_else(|| files.map(|_| Vec::new())))
+            .zip(specs)
+            .map(|(selection, spec)| match &spec.event {
+                Some(event) if event.is_optional => selection.or(Ok(Vec::new())),
+                Some(event) => {
+                    selection.with_context(|| format!("in the event `{}` of {}", event.id, event.product))
+                }
+                None => selection,
+            })
             .collect()
     }
 
@@ -213,6 +260,10 @@ impl Plan {
             is_helper: false,
             is_exact,
             is_removed: false,
+            is_point: false,
+            is_call_site: false,
+            typed: None,
+            capture: None,
         });
         Ok(number)
     }

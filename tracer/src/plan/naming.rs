@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use super::{Naming, Options};
+use crate::spec::definition::EventRule;
 use crate::spec::{MapRule, name_part};
 use crate::symbols::demangle::{Language, SourceName};
 use crate::symbols::dwarf::DebugInfo;
@@ -15,13 +16,20 @@ const MAX_SYMBOL_LENGTH: usize = 1024;
 pub struct Namer<'a> {
     pub options: &'a Options,
     pub object_name: String,
-    pub debug_info: &'a DebugInfo,
+    pub debug_info: DebugInfo,
+    /// Each with the addresses that it is for.
+    pub rules: Vec<(&'a MapRule, HashSet<u64>)>,
     /// Outermost scopes that some symbol shows to be classes.
     pub classes: HashSet<&'a str>,
 }
 
 impl Namer<'_> {
-    pub fn name(&self, source: &SourceName, address: u64, rule: Option<&MapRule>) -> String {
+    /// Without an address, it is a callee that the file does not hold.
+    pub fn name(&self, source: &SourceName, address: Option<u64>, event: Option<&EventRule>) -> String {
+        let rule = self
+            .rules
+            .iter()
+            .find(|(_, addresses)| address.is_some_and(|address| addresses.contains(&address)));
         let visible =
             source.scopes.iter().filter(|scope| !self.debug_info.inline_namespaces.contains(*scope));
         let mut scopes: Vec<&str> = visible.map(String::as_str).collect();
@@ -31,11 +39,14 @@ impl Namer<'_> {
                 scopes.drain(..levels.len());
             }
         }
-        let file = self
-            .debug_info
-            .sources
-            .get(&address)
-            .and_then(|source| Path::new(&source.file).file_stem()?.to_str());
+        let file = match address {
+            Some(address) => self
+                .debug_info
+                .sources
+                .get(&address)
+                .and_then(|source| Path::new(&source.file).file_stem()?.to_str()),
+            None => Some("calls"),
+        };
         let function = source.function.as_str();
         let (component, package, function) = match scopes[..] {
             [] if self.options.naming == Naming::Prefix => {
@@ -51,12 +62,12 @@ impl Namer<'_> {
             }
             [first, ref rest @ ..] => (first, rest.join("::"), function),
         };
-        join(component, &package, function, rule)
+        join(component, &package, function, rule.map(|(rule, _)| *rule), event)
     }
 
     /// A mangled name does not say. Where nothing else does, the usual capital letter decides.
     fn is_class(&self, scope: &str) -> bool {
-        let info = self.debug_info;
+        let info = &self.debug_info;
         !info.namespaces.contains(scope)
             && (info.classes.contains(scope)
                 || self.classes.contains(scope)
@@ -64,10 +75,20 @@ impl Namer<'_> {
     }
 }
 
-pub fn join(component: &str, package: &str, function: &str, rule: Option<&MapRule>) -> String {
+/// An event's own parts come first, then a rule's, and then the event's product.
+pub fn join(
+    component: &str,
+    package: &str,
+    function: &str,
+    rule: Option<&MapRule>,
+    event: Option<&EventRule>,
+) -> String {
+    let (component, package) = event.map_or((component, package), |event| (&event.product, ""));
     let component = rule.map_or(component, |rule| &rule.component);
     let package = rule.and_then(|rule| rule.package.as_deref()).unwrap_or(package);
-    [component, package, function]
+    let own = event
+        .map_or([None; 3], |event| [&event.component, &event.package, &event.name].map(Option::as_deref));
+    [own[0].unwrap_or(component), own[1].unwrap_or(package), own[2].unwrap_or(function)]
         .map(|part| name_part(&part[..part.floor_char_boundary(MAX_PART_LENGTH)]))
         .join(".")
 }

@@ -20,6 +20,10 @@ pub struct Subject<'a> {
     /// Go assembly, which does not keep the goroutine in a register.
     pub is_go_assembly: bool,
     pub is_exact: bool,
+    /// Its definition says so.
+    pub is_point: bool,
+    /// Other probes may lie in its prologue.
+    pub has_call_sites: bool,
 }
 
 pub struct Placement {
@@ -41,7 +45,7 @@ pub fn has_entry(code: &Code, address: u64) -> bool {
 
 pub fn place(code: &mut Code, subject: &Subject, probed: &Probed, options: &Options) -> Placement {
     let rules = |at_return_address| EntryRules {
-        cheapest: options.cheap_entries,
+        cheapest: options.cheap_entries && !subject.has_call_sites,
         at_return_address,
         is_go: subject.is_go,
     };
@@ -50,6 +54,7 @@ pub fn place(code: &mut Code, subject: &Subject, probed: &Probed, options: &Opti
     let reenters = exits.iter().flatten().any(|exits| exits.reenters)
         || subject.starts.iter().any(|start| start.is_part);
     let (returns, reason) = match (options.returns, &exits) {
+        _ if subject.is_point => (Returns::Off, "a point event".to_owned()),
         (Returns::Off, _) => (Returns::Off, "--returns off".to_owned()),
         (Returns::Trampoline, _) if !reenters => (Returns::Trampoline, "--returns trampoline".to_owned()),
         (_, _) if subject.is_go_assembly => {
@@ -57,6 +62,9 @@ pub fn place(code: &mut Code, subject: &Subject, probed: &Probed, options: &Opti
         }
         (_, Err(why)) => (Returns::Off, (*why).to_owned()),
         (Returns::Sites, _) => (Returns::Sites, "--returns sites".to_owned()),
+        _ if options.capture.stack_depth > 0 => {
+            (Returns::Sites, "a trampoline would hide its caller".to_owned())
+        }
         _ => match check_trampoline(code, subject, reenters) {
             Ok(()) => (Returns::Trampoline, "all that it calls is known, and cannot unwind".to_owned()),
             Err(why) => (Returns::Sites, why),

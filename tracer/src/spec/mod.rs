@@ -1,16 +1,22 @@
 //! What users type, turned into checked requests. Nothing here touches the system.
 
 mod condition;
+pub mod definition;
 mod glob;
+mod meter;
 mod pattern;
 mod probe;
 mod sample;
+pub mod signature;
+mod test;
 pub mod units;
 
 pub use condition::{Condition, Trigger};
+pub use meter::{MeterSpec, STRATEGIES};
 pub use pattern::{Filters, Pattern, name_part};
 pub use probe::{MapRule, NameSelector, ProbeSpec, Selector};
 pub use sample::SampleRule;
+pub use test::{Term, Test, TestRule};
 
 /// The longest probe, pattern or condition.
 const MAX_LENGTH: usize = 4096;

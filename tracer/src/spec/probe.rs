@@ -1,17 +1,28 @@
 //! `OBJECT:FUNCTION`, and `--map` rules.
 
 use std::str::FromStr;
+use std::sync::Arc;
 
 use anyhow::{Context, Error, Result, bail, ensure};
 
+use super::definition::EventRule;
 use super::glob::Glob;
+use super::signature::{Enums, Signature, single_colons};
 
 #[derive(Clone, Debug)]
 pub struct ProbeSpec {
     text: String,
+    /// Of the text before the signature.
+    target_length: usize,
     /// A path, a short name or `kernel`.
     pub object: String,
     pub selector: Selector,
+    /// Of static probes; the selector is then for their names.
+    pub provider: Option<NameSelector>,
+    pub signature: Option<Signature>,
+    /// What is probed is the calls that the functions make.
+    pub is_for_calls: bool,
+    pub event: Option<Arc<EventRule>>,
 }
 
 #[derive(Clone, Debug)]
@@ -29,6 +40,19 @@ pub struct NameSelector {
 }
 
 impl NameSelector {
+    fn new(text: &str) -> Result<Self> {
+        let glob = match Glob::new(text) {
+            Ok(Glob::Literal(_)) => None,
+            Err(_) if text.contains("[]") || text.contains("{{") => None,
+            glob => Some(glob?),
+        };
+        Ok(Self { text: text.to_owned(), glob })
+    }
+
+    pub fn matches(&self, name: &str) -> bool {
+        self.text == name || self.glob_matches(name)
+    }
+
     pub fn is_glob(&self) -> bool {
         self.glob.is_some()
     }
@@ -44,42 +68,89 @@ impl ProbeSpec {
     pub fn is_kernel(&self) -> bool {
         self.object == "kernel"
     }
+
+    /// It selects functions by their symbols, to be probed at their own entries.
+    pub fn is_plain(&self) -> bool {
+        self.provider.is_none() && !self.is_for_calls
+    }
+
+    pub fn has_target_of(&self, other: &Self) -> bool {
+        self.text[..self.target_length] == other.text[..other.target_length]
+    }
+
+    /// The same, with another path to its object.
+    pub fn with_object(&self, object: &str) -> String {
+        let at = if self.provider.is_some() { "usdt:".len() } else { 0 };
+        format!("{}{object}{}", &self.text[..at], &self.text[at + self.object.len()..])
+    }
+
+    pub fn as_event(self, rule: EventRule) -> Self {
+        Self { event: Some(Arc::new(rule)), ..self }
+    }
+
+    /// For `--calls-from`.
+    pub fn for_calls(text: &str) -> Result<Self> {
+        let spec: Self = text.parse()?;
+        ensure!(
+            !spec.is_kernel() && spec.provider.is_none() && spec.signature.is_none(),
+            "it takes functions of a program or library, without types\n  write OBJECT:FUNCTION"
+        );
+        Ok(Self { is_for_calls: true, ..spec })
+    }
+
+    /// A definition's `enums` may be used as types.
+    pub fn parse(text: &str, enums: &Enums) -> Result<Self> {
+        let form = "a probe is OBJECT:FUNCTION, such as libfoo:func, './app:gui::*' or kernel:vfs_read";
+        let (mut object, mut function) =
+            split(super::tidy(text)?).with_context(|| format!("it names no object\n  {form}"))?;
+        let is_static = object.eq_ignore_ascii_case("usdt");
+        if is_static {
+            (object, function) = split(function).context(
+                "it names no probe\n  write usdt:OBJECT:PROVIDER:NAME, or 'usdt:OBJECT:*' for all",
+            )?;
+        }
+        ensure!(!object.is_empty(), "it names no object\n  {form}");
+        let (name, signature) = Signature::split(function, enums)?;
+        let typed = &function[name.len()..];
+        let (provider, name) = if is_static { split(name).unwrap_or(("*", name)) } else { ("", name) };
+        ensure!(!name.is_empty(), "it names no function\n  to probe them all: '{object}:*'");
+        let selector =
+            match name.strip_prefix("0x").or_else(|| name.strip_prefix("0X")).filter(|_| !is_static) {
+                Some(digits) => match u64::from_str_radix(digits, 16) {
+                    Ok(address) => Selector::Address(address),
+                    Err(_) => {
+                        bail!("`{name}` is not an address\n  write it in hexadecimal, as `nm` prints it")
+                    }
+                },
+                None => Selector::Name(NameSelector::new(name)?),
+            };
+        let object = if object.eq_ignore_ascii_case("kernel") { "kernel" } else { object }.to_owned();
+        ensure!(!(is_static && object == "kernel"), "the kernel has no USDT probes\n  {form}");
+        let target =
+            if is_static { format!("usdt:{object}:{provider}:{name}") } else { format!("{object}:{name}") };
+        Ok(Self {
+            text: format!("{target}{typed}"),
+            target_length: target.len(),
+            provider: is_static.then(|| NameSelector::new(provider)).transpose()?,
+            object,
+            selector,
+            signature,
+            is_for_calls: false,
+            event: None,
+        })
+    }
+}
+
+/// At the first single colon.
+fn split(text: &str) -> Option<(&str, &str)> {
+    single_colons(text).next().map(|at| (text[..at].trim(), text[at + 1..].trim()))
 }
 
 impl FromStr for ProbeSpec {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let text = super::tidy(text)?;
-        let is_single =
-            |&(at, _): &(usize, &str)| !text[..at].ends_with(':') && !text[at + 1..].starts_with(':');
-        let form = "a probe is OBJECT:FUNCTION, such as libfoo:func, './app:gui::*' or kernel:vfs_read";
-        let (colon, _) = text
-            .match_indices(':')
-            .find(is_single)
-            .with_context(|| format!("it names no object\n  {form}"))?;
-        let (object, function) = (text[..colon].trim(), text[colon + 1..].trim());
-        ensure!(!object.is_empty(), "it names no object\n  {form}");
-        ensure!(!function.is_empty(), "it names no function\n  to probe them all: '{object}:*'");
-        ensure!(object != "usdt", "USDT probes are not supported\n  {form}");
-        let selector = match function.strip_prefix("0x").or_else(|| function.strip_prefix("0X")) {
-            Some(digits) => match u64::from_str_radix(digits, 16) {
-                Ok(address) => Selector::Address(address),
-                Err(_) => {
-                    bail!("`{function}` is not an address\n  write it in hexadecimal, as `nm` prints it")
-                }
-            },
-            None => {
-                let glob = match Glob::new(function) {
-                    Ok(Glob::Literal(_)) => None,
-                    Err(_) if function.contains("[]") || function.contains("{{") => None,
-                    glob => Some(glob?),
-                };
-                Selector::Name(NameSelector { text: function.to_owned(), glob })
-            }
-        };
-        let object = if object.eq_ignore_ascii_case("kernel") { "kernel" } else { object }.to_owned();
-        Ok(Self { text: format!("{object}:{function}"), object, selector })
+        Self::parse(text, &Enums::new())
     }
 }
 

@@ -8,8 +8,8 @@ use gimli::{AttributeValue, DwarfSections, EndianSlice, LittleEndian};
 use super::Elf;
 use super::elf::section_data;
 
-type Reader<'data> = EndianSlice<'data, LittleEndian>;
-type Unit<'a, 'data> = gimli::UnitRef<'a, Reader<'data>>;
+pub(super) type Reader<'data> = EndianSlice<'data, LittleEndian>;
+pub(super) type Unit<'a, 'data> = gimli::UnitRef<'a, Reader<'data>>;
 type Entry<'a, 'data> = gimli::DebuggingInformationEntry<'a, 'a, Reader<'data>>;
 
 /// How many declarations are followed from a definition.
@@ -38,6 +38,10 @@ impl<'data> Dwarf<'data> {
         DwarfSections::load(|id| Ok::<_, ()>(section_data(&file, id.name()).unwrap_or_default()))
             .ok()
             .map(Self)
+    }
+
+    pub(super) fn reader(&self) -> gimli::Dwarf<Reader<'_>> {
+        self.0.borrow(|section| EndianSlice::new(section, LittleEndian))
     }
 
     /// Reads the units that hold any of the sorted `addresses`.
@@ -90,7 +94,7 @@ impl<'data> Dwarf<'data> {
         addresses: Option<&[u64]>,
         mut visit: impl for<'unit> FnMut(Unit<'_, 'unit>, &Entry<'_, 'unit>, isize),
     ) {
-        let dwarf = self.0.borrow(|section| EndianSlice::new(section, LittleEndian));
+        let dwarf = self.reader();
         let mut headers = dwarf.units();
         while let Ok(Some(header)) = headers.next() {
             let Ok(unit) = dwarf.unit(header) else { continue };
@@ -107,7 +111,7 @@ impl<'data> Dwarf<'data> {
     }
 }
 
-fn holds_any(unit: Unit, addresses: &[u64]) -> bool {
+pub(super) fn holds_any(unit: Unit, addresses: &[u64]) -> bool {
     let Ok(mut ranges) = unit.unit_ranges() else { return false };
     std::iter::from_fn(|| ranges.next().ok()?).any(|range| {
         addresses
@@ -116,16 +120,23 @@ fn holds_any(unit: Unit, addresses: &[u64]) -> bool {
     })
 }
 
-fn starts<'data>(unit: Unit<'_, 'data>, entry: &Entry<'_, 'data>) -> Vec<u64> {
+pub(super) fn starts<'data>(unit: Unit<'_, 'data>, entry: &Entry<'_, 'data>) -> Vec<u64> {
     let Ok(mut ranges) = unit.die_ranges(entry) else { return Vec::new() };
     std::iter::from_fn(|| ranges.next().ok()?).map(|range| range.begin).collect()
 }
 
-fn value<'data>(entry: &Entry<'_, 'data>, name: gimli::DwAt) -> Option<AttributeValue<Reader<'data>>> {
+pub(super) fn value<'data>(
+    entry: &Entry<'_, 'data>,
+    name: gimli::DwAt,
+) -> Option<AttributeValue<Reader<'data>>> {
     entry.attr_value(name).ok()?
 }
 
-fn string<'data>(unit: Unit<'_, 'data>, entry: &Entry<'_, 'data>, name: gimli::DwAt) -> Option<String> {
+pub(super) fn string<'data>(
+    unit: Unit<'_, 'data>,
+    entry: &Entry<'_, 'data>,
+    name: gimli::DwAt,
+) -> Option<String> {
     Some(unit.attr_string(value(entry, name)?).ok()?.to_string_lossy().into_owned())
 }
 

@@ -199,9 +199,30 @@ impl Elf {
 
     /// Eight bytes of the file's data, by address.
     pub fn word_at(&self, address: u64) -> Option<u64> {
+        Some(u64::from_le_bytes(*self.data.get(self.data_offset_of(address)? as usize..)?.first_chunk()?))
+    }
+
+    pub fn data_offset_of(&self, address: u64) -> Option<u64> {
         let segment = self.data_segments.iter().find(|segment| segment.addresses.contains(&address))?;
-        let offset = segment.offset.checked_add(address - segment.addresses.start)?;
-        Some(u64::from_le_bytes(*self.data.get(offset as usize..)?.first_chunk()?))
+        segment.offset.checked_add(address - segment.addresses.start)
+    }
+
+    /// The inverse of [`Self::offset_of`].
+    pub fn address_at_offset(&self, offset: u64) -> Option<u64> {
+        let address =
+            |segment: &Segment| segment.addresses.start.checked_add(offset.checked_sub(segment.offset)?);
+        self.code_segments
+            .iter()
+            .find_map(|segment| address(segment).filter(|address| segment.addresses.contains(address)))
+    }
+
+    /// Lets go of the file's bytes. Only symbols and addresses can be looked up afterwards.
+    pub(super) fn into_symbols(self) -> Self {
+        Self { data: Vec::new(), debug_data: None, ..self }
+    }
+
+    pub(super) fn parsed(&self) -> Option<Parsed<'_>> {
+        Parsed::parse(&self.data[..]).ok()
     }
 
     /// Uprobes are placed by offset in the file.

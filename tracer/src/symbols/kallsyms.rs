@@ -41,6 +41,28 @@ pub fn read() -> Result<Vec<KernelSymbol>> {
     Ok(parse(&symbols, traceable.as_deref()))
 }
 
+/// The addresses and names of all the kernel's code, by address.
+pub fn all_code() -> Vec<(u64, String)> {
+    let symbols = fs::read_to_string("/proc/kallsyms").unwrap_or_default();
+    let code = symbols.lines().filter_map(code_symbol).filter(|found| found.address != 0);
+    let mut code: Vec<_> = code.map(|found| (found.address, found.symbol)).collect();
+    code.sort_unstable();
+    code
+}
+
+fn code_symbol(line: &str) -> Option<KernelSymbol> {
+    let mut words = line.split_whitespace();
+    let (address, kind, symbol) =
+        (u64::from_str_radix(words.next()?, 16).ok()?, words.next()?, words.next()?);
+    let module = words.next().map(|module| module.trim_matches(['[', ']']).to_owned());
+    matches!(kind, "t" | "T" | "w" | "W").then(|| KernelSymbol {
+        address,
+        symbol: symbol.to_owned(),
+        module,
+        refusal: None,
+    })
+}
+
 pub fn is_denied(name: &str) -> bool {
     static SET: LazyLock<GlobSet> = LazyLock::new(|| {
         GlobSet::new(DENIED.split(' ').map(|glob| Glob::new(glob).expect("the deny list is valid")))
@@ -53,23 +75,21 @@ fn parse(symbols: &str, traceable: Option<&str>) -> Vec<KernelSymbol> {
     let traceable: Option<HashSet<&str>> =
         traceable.map(|list| list.lines().filter_map(|line| line.split(' ').next()).collect());
     let parse_line = |line: &str| {
-        let mut words = line.split_whitespace();
-        let (address, kind, symbol) =
-            (u64::from_str_radix(words.next()?, 16).ok()?, words.next()?, words.next()?);
-        let module = words.next().map(|module| module.trim_matches(['[', ']']).to_owned());
+        let found = code_symbol(line)?;
+        let symbol = found.symbol.as_str();
         let suffixes = split_clone(symbol).1;
         let is_piece = suffixes.contains(&"cold")
             || suffixes.contains(&"part")
             || symbol.starts_with("__pfx_")
             || symbol.starts_with("__cfi_");
-        if !matches!(kind, "t" | "T" | "w" | "W") || is_piece || module.as_deref() == Some("bpf") {
+        if is_piece || found.module.as_deref() == Some("bpf") {
             return None;
         }
         let refusal = traceable
             .as_ref()
             .is_some_and(|list| !list.contains(symbol))
             .then_some("the kernel does not let it be traced");
-        Some(KernelSymbol { address, symbol: symbol.to_owned(), module, refusal })
+        Some(KernelSymbol { refusal, ..found })
     };
     symbols.lines().filter_map(parse_line).collect()
 }

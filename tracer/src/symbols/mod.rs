@@ -9,8 +9,11 @@ mod go_table;
 pub mod kallsyms;
 mod loader;
 pub mod locate;
+pub mod places;
 pub mod processes;
 mod root;
+pub mod types;
+pub mod usdt;
 
 pub use elf::{Elf, Symbol};
 pub use root::{Identity, ObjectFile};

@@ -161,16 +161,26 @@ pub fn name_of(pid: u32) -> Option<String> {
 }
 
 /// The code of one file in one process.
+#[derive(Clone)]
 pub struct Mapping {
-    pid: u32,
-    addresses: (u64, u64),
+    pub pid: u32,
+    pub addresses: (u64, u64),
+    /// Of the first address, in the file.
+    pub offset: u64,
     /// Where the file is, or was.
     pub path: PathBuf,
-    pub(super) inode: u64,
+    pub inode: u64,
 }
 
 impl Mapping {
+    /// One for each file.
     pub fn all_of(pid: u32) -> Vec<Self> {
+        let mut mappings = Self::each_of(pid);
+        mappings.dedup_by_key(|mapping| mapping.inode);
+        mappings
+    }
+
+    pub fn each_of(pid: u32) -> Vec<Self> {
         let maps = Process::new(pid as i32).and_then(|process| process.maps()).into_iter().flatten();
         let mapping = |map: procfs::process::MemoryMap| {
             let MMapPath::Path(path) = map.pathname else { return None };
@@ -181,13 +191,12 @@ impl Mapping {
             map.perms.contains(MMPermissions::EXECUTE).then_some(Self {
                 pid,
                 addresses: map.address,
+                offset: map.offset,
                 path,
                 inode: map.inode,
             })
         };
-        let mut mappings: Vec<_> = maps.filter_map(mapping).collect();
-        mappings.dedup_by_key(|mapping| mapping.inode);
-        mappings
+        maps.filter_map(mapping).collect()
     }
 
     /// Root gets the very file that is mapped, even if deleted; others get what is at its path.

@@ -115,7 +115,7 @@ impl Code<'_> {
         self.symbols_at(address).next().is_some()
     }
 
-    fn is_cold(&self, address: u64) -> bool {
+    pub(super) fn is_cold(&self, address: u64) -> bool {
         self.symbols_at(address).any(|name| split_clone(name).1.contains(&"cold"))
     }
 }

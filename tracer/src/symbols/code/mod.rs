@@ -1,7 +1,9 @@
 //! Decodes x86-64 code, to choose where probes go and whether the return trampoline is safe.
 
 mod body;
+mod calls;
 mod entry;
+mod errno;
 mod exits;
 mod instruction;
 mod safety;
@@ -13,7 +15,9 @@ use std::ops::Range;
 use iced_x86::{FlowControl, Mnemonic, OpKind};
 
 use self::body::{Body, Target};
+pub use self::calls::Callee;
 pub use self::entry::EntryRules;
+pub use self::errno::ErrnoOffset;
 pub use self::exits::{ExitKind, Exits, Probed};
 use self::instruction::decode;
 use super::Elf;

@@ -1,0 +1,302 @@
+//! Every strategy, on known call trees. One collection serves a whole test, and `ctl` changes its chain.
+
+mod model;
+
+use self::model::Rule::{self, *};
+use super::*;
+
+const PROBES: &str = "--probe ./trees:{web,db}_* --naming prefix";
+
+struct Rig {
+    sandbox: Sandbox,
+    target: Target,
+    recording: Recording,
+    /// Each chain that was set, with what it should keep; `?` leaves that to the test.
+    expected: Vec<(String, String)>,
+}
+
+/// Without spaces, and without the parentheses of a call that makes none.
+fn brief(events: &[Value]) -> String {
+    tree(events).replace(' ', "").replace("()", "")
+}
+
+impl Rig {
+    fn new(arguments: &str) -> Self {
+        let sandbox = Sandbox::with("trees");
+        let target = sandbox.start("./trees");
+        let recording =
+            sandbox.record(&format!("--pid {} --overhead off {PROBES} {arguments}", target.pid()));
+        Self { sandbox, target, recording, expected: Vec::new() }
+    }
+
+    fn case(&mut self, chain: &str, trees: &str, kept: &str) {
+        self.sandbox.ctl(&format!("meter set {chain}"));
+        self.expected.push((chain.to_owned(), kept.to_owned()));
+        self.target.ask(trees);
+    }
+
+    /// Checks the cases, and returns each one's events.
+    fn finish(self) -> (Sandbox, Vec<Vec<Value>>) {
+        self.recording.stop();
+        let events = self.sandbox.events("");
+        let parts: Vec<_> =
+            events.split(|event| event["kind"] == "settings").skip(2).map(<[_]>::to_vec).collect();
+        assert_eq!(parts.len(), self.expected.len());
+        for ((chain, kept), events) in self.expected.iter().zip(&parts).filter(|((_, kept), _)| kept != "?") {
+            assert_eq!(brief(events), *kept, "{chain}");
+        }
+        (self.sandbox, parts)
+    }
+}
+
+/// Xorshift, seeded.
+fn random(state: &mut u64, below: usize) -> usize {
+    *state ^= *state << 13;
+    *state ^= *state >> 7;
+    *state ^= *state << 17;
+    (*state >> 8) as usize % below
+}
+
+fn random_trees(state: &mut u64, calls: usize) -> String {
+    let (mut trees, mut depth) = (String::new(), 0);
+    for _ in 0..calls {
+        let returns = (0..depth).take_while(|_| random(state, 10) < 5 + depth / 3).count();
+        trees += &format!("{}{}(", ")".repeat(returns), ['A', 'B', 'C', 'D', 'E'][random(state, 5)]);
+        depth = depth + 1 - returns;
+    }
+    trees + &")".repeat(depth)
+}
+
+#[test]
+fn the_kernel_the_preview_and_a_model_agree_on_random_trees() {
+    let rules = [
+        EntryPoint('B'),
+        ExitPoint('D'),
+        TraceDepth(2, 4),
+        TierPoint,
+        Tiers('A', 'D'),
+        CallPoint('C'),
+        Outline,
+        Kinline,
+        NonRecursive,
+        NonReentrant,
+        TraceCycle,
+        Descent(4),
+        Recur,
+        TracePoint(2),
+        Frequency(3),
+        Burst(5, 2),
+        Warmup(2),
+        Initial(15),
+        Include('A'),
+        Exclude('E'),
+        Checkpoint('E'),
+    ];
+    let mut state = 0x9e37_79b9_7f4a_7c15;
+    let trees = random_trees(&mut state, if in_guest() { 90 } else { 400 });
+    let mut chains: Vec<Vec<Rule>> = rules.map(|rule| vec![rule]).into();
+    chains.push(vec![
+        Exclude('E'),
+        NonRecursive,
+        TraceCycle,
+        Kinline,
+        Warmup(1),
+        Recur,
+        Burst(9, 1),
+        Descent(2),
+    ]);
+    for length in [2, 2, 3, 8].into_iter().cycle().take(if in_guest() { 4 } else { 60 }) {
+        chains.push((0..length).map(|_| rules[random(&mut state, rules.len())]).collect());
+    }
+    let mut rig = Rig::new("");
+    rig.sandbox.tracer(&format!("{PROBES} -o whole --name whole -- ./trees {trees}")).succeeded();
+    for chain in &chains {
+        let (texts, kept): (Vec<_>, _) =
+            (chain.iter().map(|rule| rule.text()).collect(), model::metered(chain, &trees).replace("()", ""));
+        assert!(
+            chain.len() > 1 || !(kept.is_empty() || kept == trees.replace("()", "")),
+            "the trees do not try {chain:?}"
+        );
+        assert_eq!(
+            brief(&rig.sandbox.events(&format!("whole --meter {}", texts.join(" --meter ")))),
+            kept,
+            "the preview of {chain:?}"
+        );
+        rig.case(&texts.join(" "), &trees, &kept);
+    }
+    rig.finish();
+}
+
+#[test]
+fn the_tables_examples_threads_and_flags() {
+    let mut rig = Rig::new("--meter recur");
+    rig.case("tier-point", "A(B(D(E(C))))", "A(D(C))");
+    rig.case("kinline", "A(B(D))", "A(D)");
+    rig.case("non-recursive", "A(A(A)) A(B(A))", "AA(B(A))");
+    rig.case("non-reentrant", "A(B(A))", "A(B)");
+    rig.case("trace-cycle", "A(B(A(B(C))))", "A(B(A))");
+    rig.case("recur", "AAA @AB", "AA");
+    // The stack survives a jump out of it, and recursion past its depth.
+    let deep = format!("{}{}", "A(".repeat(170), ")".repeat(170));
+    rig.case("trace-depth:max=1", &format!("C(B(!)) D(E) {deep} B(C)"), "C!DAB");
+    rig.case("concurrent", "A(A) &A(w) A(B) . A", "A");
+    rig.case("same-time:match=db", "A &D(w) B(C) . A", "D(B(C))");
+    rig.case("trace-permit:permits=1", "&A(B(w)) C(D) . E(!) B @D(^) C", "A(B)E!BD!C");
+    rig.case("spot-check:chance=100%", "A(B)C(D(E))", "AC");
+    rig.case("checkpoint:mark=go", "A", "B");
+    rig.sandbox.ctl("mark go");
+    rig.target.ask("B");
+
+    let pid = rig.target.pid();
+    rig.case("dynamic", "A", "ADEAABDCBC");
+    // From the least specific flag to the most; the main thread's id is the process's.
+    for (flag, trees) in [
+        (format!("off --pid {pid}"), "AD"),
+        (format!("on db --pid {pid}"), "ADE"),
+        (format!("on --tid {pid}"), "A @B"),
+        (format!("off db.table.E --tid {pid}"), "ABDE"),
+        (format!("unset --pid {pid}"), "@C"),
+    ] {
+        rig.sandbox.ctl(&format!("meter {flag}"));
+        rig.target.ask(trees);
+    }
+    rig.target.ask("BEC");
+    rig.case("interceptor:default=off", "@AD B", "DB");
+
+    let hundreds = "A(B)".repeat(200);
+    rig.case("random:chance=25%,seed=1", &hundreds, "?");
+    rig.case("random:chance=1/4,seed=1", &hundreds, "?");
+    rig.case("spot-check:chance=50%,seed=2", &hundreds, "?");
+    let (_, parts) = rig.finish();
+    let [one, again, spotted] = parts.last_chunk().unwrap();
+    assert!(brief(one) == brief(again) && (65..=135).contains(&count(one, "enter", "")));
+    assert!(
+        !brief(spotted).contains('(')
+            && (70..=130).contains(&count(spotted, "enter", "A"))
+            && (25..=75).contains(&count(spotted, "enter", "B"))
+    );
+}
+
+fn is_listed(rig: &Rig, list: &str, name: &str) -> bool {
+    rig.sandbox.json("ctl meter list")[list].as_array().unwrap().contains(&json!(name))
+}
+
+#[test]
+fn strategies_by_cost() {
+    let (mut rig, calls) = (Rig::new(""), |name: &str, times| name.repeat(times));
+    // No call takes a minute, and every call takes no time or more.
+    rig.case("hotspot:total=1m,self=1m", &calls("A", 300), &calls("A", 250));
+    wait_until("A is disabled", || is_listed(&rig, "disabled", "web.page.A"));
+    assert_has(&rig.sandbox.ctl("meter reset"), &["1 disabled function"]);
+    rig.expected.push(("after a reset".to_owned(), "A".to_owned()));
+    rig.target.ask("A");
+    rig.case("hotspot:total=0,self=1m", &calls("A", 1010), &calls("A", 1000));
+    rig.case(
+        "trace-path:total=1m,self=1m exclude:match=none",
+        &format!("A(C) {} A(C)", calls("C", 260)),
+        &format!("A(C){}A(C)", calls("C", 250)),
+    );
+    rig.case(
+        "trace-path:total=1m,self=1m",
+        &format!("{} A(C)", calls("C", 260)),
+        &format!("{}A", calls("C", 250)),
+    );
+    rig.case("sprint:threshold=1m,run=4,laps=3", &calls("B", 20), &calls("B", 12));
+    rig.case("sprint:threshold=200ms,run=2,laps=2", "BBB(250)BBBBBBB", &calls("B", 8));
+    rig.case(
+        "inline:below=200ms",
+        &format!("{} D(B)", calls("A(B)", 12)),
+        &format!("{}AAD(B)", calls("A(B)", 10)),
+    );
+    rig.case(
+        "call-prune:below-share=30%",
+        &calls("A(B(40)C)", 12),
+        &format!("{}A(B)A(B)", calls("A(BC)", 10)),
+    );
+    // Once the thresholds have been raised by a minute, 250 calls use up a fresh score.
+    rig.case(
+        "auto-tune:match=db,target=1us,step=1m hotspot:total=0,self=0",
+        &format!("D(1) D(1100) {}", calls("A", 300)),
+        &format!("DD{}", calls("A", 250)),
+    );
+    rig.case(
+        "budget:percent=10,cost=100us",
+        &format!("{}{} A({})", calls("A(10)", 10), calls("B(2)", 10), calls("B(2)", 80)),
+        "?",
+    );
+    rig.case("hotspot:total=0,self=0", &calls("E", 499), &calls("E", 500));
+    assert!(!is_listed(&rig, "hotspots", "db.table.E"));
+    rig.target.ask("E");
+    wait_until("E is a hotspot", || is_listed(&rig, "hotspots", "db.table.E"));
+
+    let (sandbox, parts) = rig.finish();
+    let disabled = first(&parts[0], "disabled", "A");
+    assert_eq!(disabled["strategy"], "hotspot");
+    let budgeted = &parts[parts.len() - 2];
+    let lessons = budgeted
+        .iter()
+        .filter(|event| event["kind"] == "exit")
+        .take(10)
+        .map(|event| event["duration_ns"].as_u64().unwrap());
+    let allowance = lessons.sum::<u64>() / 10 / 10 / 100_000;
+    assert_eq!(count(budgeted, "enter", "B") - 10, (allowance - 1).min(80));
+    assert!(
+        sandbox.report("").row("E")["hotspot"] == true && sandbox.report("").row("A")["estimated"] == true
+    );
+}
+
+#[test]
+fn voters_by_the_clock_and_by_readings() {
+    let mut rig = Rig::new("");
+    rig.case("interval:gap=1h", "ABAB", "AB");
+    rig.case("interval:gap=20ms", "A30A", "AA");
+    rig.case("burst:calls=3,rest=1h", "ABCDE", "ABC");
+    rig.case("burst:calls=1,rest=20ms", "A30B", "AB");
+    rig.case("delay:time=1h", "A", "");
+    rig.case("delay:time=1ms", "A", "A");
+    rig.case("duty:on=0,period=1s", "A", "");
+    rig.case("busy:above=1000%", "A", "");
+    rig.case("busy-thread:above=200%", "A", "");
+    rig.case("high-memory:above=48M", "A", "");
+    rig.case("high-memory:below=48M", "A+", "A");
+    // A reading takes effect within a tenth of a second or so. The count of calls says when it has.
+    let events = |rig: &Rig| rig.sandbox.json("ctl status")["events"].as_u64().unwrap();
+    for (chain, load, trees) in [
+        ("high-memory:above=48M", "1", "A"),
+        ("busy:above=5%", "&~", "A"),
+        ("busy-thread:below=200%", ".", "A"),
+    ] {
+        rig.case(chain, load, "?");
+        let before = events(&rig);
+        wait_until(chain, || rig.target.ask(trees) > 0 && events(&rig) > before);
+    }
+    rig.case("duty:on=40ms,period=100ms", &"A7".repeat(60), "?");
+    let duty = rig.finish().1.pop().unwrap();
+    let phases: Vec<u64> = duty
+        .iter()
+        .filter(|event| event["kind"] == "enter")
+        .map(|event| event["time_ns"].as_u64().unwrap() % 100_000_000)
+        .collect();
+    let fits =
+        |from: &u64| phases.iter().all(|phase| (phase + 100_000_000 - from) % 100_000_000 < 40_000_000);
+    assert!((5..55).contains(&phases.len()) && phases.iter().any(fits), "{phases:?}");
+}
+
+#[test]
+fn a_disabled_function_is_disarmed_and_left_out_of_the_next_definition() {
+    let sandbox = Sandbox::for_work();
+    sandbox.write("meter.toml", "[product]\nname = 'work'\n[options]\nprobe = 'libwork:{func,rare}'\nmeter = ['hotspot:total=1m,self=1m']");
+    let (mut work, recording) = attach(&sandbox, "--def meter.toml");
+    work.ask("func,400 rare,7");
+    wait_until("func is disarmed", || work.ask("trapped,func") == 0);
+    assert_eq!(work.ask("trapped,rare"), 1);
+    recording.stop();
+    assert_eq!(sandbox.report("").row("func")["disabled_by"], "hotspot");
+    assert_has(&sandbox.tracer("report").succeeded().stdout, &["(disabled by hotspot)"]);
+    sandbox.write("next.toml", sandbox.tracer("report --emit-def").succeeded().stdout);
+    let listed = sandbox.json("list --def next.toml");
+    assert_eq!(
+        listed["functions"].as_array().unwrap().iter().map(|function| &function["name"]).collect::<Vec<_>>(),
+        ["work._.rare"]
+    );
+}

@@ -1,0 +1,139 @@
+//! The simple voters.
+
+use super::{Host, Seat, Strategy, need};
+
+/// Firings 1, N+1, 2N+1, ... of each function.
+pub struct Frequency;
+
+impl Strategy for Frequency {
+    #[inline(always)]
+    fn vote(seat: &Seat<impl Host>) -> bool {
+        seat.earlier_firings().is_none_or(|earlier| earlier.is_multiple_of(seat.parameter::<0>()))
+    }
+}
+
+/// By chance.
+pub struct Random;
+
+impl Strategy for Random {
+    #[inline(always)]
+    fn vote(seat: &Seat<impl Host>) -> bool {
+        seat.draw()
+    }
+}
+
+/// When the function was last metered at least so long ago.
+pub struct Interval;
+
+impl Strategy for Interval {
+    const NEEDS: u32 = need::COMMIT;
+
+    #[inline(always)]
+    fn vote(seat: &Seat<impl Host>) -> bool {
+        seat.of_function().is_none_or(|[next_ns, ..]| seat.now_ns() >= next_ns.get())
+    }
+
+    #[inline(always)]
+    fn commit(seat: &Seat<impl Host>) {
+        if seat.is_metered()
+            && let Some([next_ns, ..]) = seat.of_function()
+        {
+            next_ns.set(seat.now_ns() + seat.parameter::<0>());
+        }
+    }
+}
+
+/// During the first part of each period.
+pub struct Duty;
+
+impl Strategy for Duty {
+    #[inline(always)]
+    fn vote(seat: &Seat<impl Host>) -> bool {
+        seat.age_ns() % seat.parameter::<1>().max(1) < seat.parameter::<0>()
+    }
+}
+
+/// N calls in a row, and then rests for a time, or for a number of calls.
+pub struct Burst;
+
+impl Strategy for Burst {
+    #[inline(always)]
+    fn vote(seat: &Seat<impl Host>) -> bool {
+        let [calls, rested_ns, _] = &seat.link.state;
+        if seat.now_ns() < rested_ns.get() {
+            return false;
+        }
+        let place = calls.add(1) % (seat.parameter::<0>() + seat.parameter::<2>()).max(1);
+        if place + 1 == seat.parameter::<0>() && seat.parameter::<1>() != 0 {
+            rested_ns.set(seat.now_ns() + seat.parameter::<1>());
+        }
+        place < seat.parameter::<0>()
+    }
+}
+
+/// Once the collection is so old.
+pub struct Delay;
+
+impl Strategy for Delay {
+    #[inline(always)]
+    fn vote(seat: &Seat<impl Host>) -> bool {
+        seat.age_ns() >= seat.parameter::<0>()
+    }
+}
+
+/// After a function's first N firings.
+pub struct Warmup;
+
+impl Strategy for Warmup {
+    #[inline(always)]
+    fn vote(seat: &Seat<impl Host>) -> bool {
+        seat.earlier_firings().is_none_or(|earlier| earlier >= seat.parameter::<0>())
+    }
+}
+
+/// During a function's first N firings.
+pub struct Initial;
+
+impl Strategy for Initial {
+    #[inline(always)]
+    fn vote(seat: &Seat<impl Host>) -> bool {
+        seat.earlier_firings().is_none_or(|earlier| earlier < seat.parameter::<0>())
+    }
+}
+
+/// Matching functions.
+pub struct Include;
+
+impl Strategy for Include {
+    #[inline(always)]
+    fn vote(seat: &Seat<impl Host>) -> bool {
+        seat.matches()
+    }
+}
+
+/// Other functions.
+pub struct Exclude;
+
+impl Strategy for Exclude {
+    #[inline(always)]
+    fn vote(seat: &Seat<impl Host>) -> bool {
+        !seat.matches()
+    }
+}
+
+/// Once a matching function has fired, or the daemon has seen the mark.
+pub struct Checkpoint;
+
+impl Strategy for Checkpoint {
+    #[inline(always)]
+    fn observe(seat: &Seat<impl Host>) {
+        if seat.matches() {
+            seat.link.state[0].set(1);
+        }
+    }
+
+    #[inline(always)]
+    fn vote(seat: &Seat<impl Host>) -> bool {
+        seat.link.state[0].get() != 0
+    }
+}

@@ -1,0 +1,146 @@
+//! The entries and exits of functions that have values, or a test to pass.
+
+use aya_ebpf::helpers::generated::bpf_probe_read_kernel;
+use tracer_common::capture::{Captured, Descriptor, MAX_FETCHES, MAX_KEPT, MAX_RECORD, Stage, duty, slot};
+use tracer_common::context::Frame;
+use tracer_common::record::{end, kind};
+use tracer_common::site::Site;
+
+use super::contexts::companion;
+use super::emit::emit_bytes;
+use super::fetch::Job;
+use super::helpers::{bounded, current_task};
+use super::hit::Hit;
+use super::maps::{DESCRIPTORS, FUNCTIONS, WORKSPACES};
+
+#[inline(always)]
+fn job(hit: &Hit, key: u32, stage: impl Fn(&'static Descriptor) -> &'static Stage) -> Option<Job> {
+    // SAFETY: the daemon never changes or removes a descriptor.
+    let descriptor = unsafe { DESCRIPTORS.get(key) }?;
+    let job =
+        Job { space: companion(&WORKSPACES, &hit.context().key)?, descriptor, stage: stage(descriptor) };
+    let (slots, moment) = (&mut job.space().slots, hit.moment());
+    slots[slot::TASK as usize] = current_task();
+    if hit.has_registers() {
+        let registers = &raw mut slots[slot::REGISTERS as usize];
+        // SAFETY: the slots have room for `struct pt_regs`.
+        unsafe { bpf_probe_read_kernel(registers.cast(), 21 * 8, hit.program) };
+        slots[slot::FRAME as usize] = slots[slot::RSP as usize] + hit.site().stack_offset();
+    } else {
+        // fentry has the arguments in a row, and those beyond six count as lying on the stack.
+        let row = &mut job.space().text;
+        // SAFETY: the row has room for six words.
+        unsafe { bpf_probe_read_kernel(row.as_mut_ptr().cast(), 6 * 8, hit.program) };
+        for (index, register) in slot::ARGUMENTS.into_iter().enumerate() {
+            slots[usize::from(register)] = row[index];
+        }
+        (slots[slot::RAX as usize], slots[slot::FRAME as usize]) = (moment.result, moment.position + 5 * 8);
+    }
+    Some(job)
+}
+
+/// Captures an entry. Unless it waits for its exit, it is written now. The context's new frame says which.
+#[inline(never)]
+pub fn enter(hit: &Hit, is_point: bool) {
+    let context = hit.context();
+    let Some(job) = job(hit, hit.function.capture.get(), |descriptor| &descriptor.entry) else {
+        return hit.lose_entry(is_point);
+    };
+    let descriptor = job.descriptor;
+    if descriptor.has(duty::TESTS_EXIT | duty::KEEPS_WORDS)
+        && usize::from(context.new_kept_end) + usize::from(descriptor.entry_size) > MAX_KEPT
+    {
+        hit.settings.too_deep.add(1);
+        return;
+    }
+    // A call that begins in a `.part` clone has its arguments wherever the compiler chose.
+    let is_part = u64::from(hit.site().has(Site::PART));
+    job.space().unreadable = [(u64::MAX << slot::REGISTERS) * is_part, is_part << (slot::FRAME % 64)];
+    job.run(context.new_kept_end, slot::ENTRY);
+    if descriptor.has(duty::TESTS_ENTRY) && !job.passes() {
+        return;
+    }
+    if descriptor.has(duty::WALKS_STACKS) {
+        job.add_stacks(hit.program, hit.in_kernel());
+    }
+    let space = job.space();
+    // SAFETY: the record lies in the workspace.
+    let Some(record) = job.record(space.start).map(|record| unsafe { &mut *record }) else { return };
+    hit.fill_entry(&mut record.head, is_point);
+    record.head.kind |= kind::WITH_VALUES;
+    // Until the record is written, `inner_ns` holds its size.
+    (record.start_ns, record.inner_ns, record.unreadable) =
+        (record.head.time_ns, space.end - space.start, space.unreadable);
+    if descriptor.has(duty::TESTS_EXIT) && !is_point {
+        context.new_flags |= Frame::CAPTURES;
+        context.new_kept_end = space.end.next_multiple_of(8) as u16;
+        return;
+    }
+    if !write(hit, record, record.inner_ns) {
+        return hit.lose_entry(is_point);
+    }
+    context.new_flags |= Frame::RECORDED;
+    if !descriptor.has(duty::FETCHES_AT_EXIT) && (descriptor.exit.count == 0 || space.unreadable[0] == 0) {
+        return;
+    }
+    context.new_flags |= Frame::CAPTURES;
+    if descriptor.has(duty::KEEPS_WORDS) {
+        context.new_kept_end += (size_of::<Captured>() as u64 + 8 * descriptor.entry.count) as u16;
+    }
+}
+
+#[inline(always)]
+fn write(hit: &Hit, record: &Captured, size: u64) -> bool {
+    hit.charge_record();
+    hit.context().announced != 0
+        && bounded(size, MAX_RECORD)
+            .is_some_and(|size| emit_bytes(hit.program, core::ptr::from_ref(record).cast(), size))
+}
+
+/// Captures an exit, and writes it after its entry, if that has waited. Returns false if it leaves that to the caller.
+#[inline(never)]
+pub fn leave(hit: &Hit, frame: &mut Frame, kept_start: u64, duration_ns: u64) -> bool {
+    let Some(function) = FUNCTIONS.get(frame.function) else { return false };
+    let Some(job) = job(hit, function.capture.get(), |descriptor| &descriptor.exit) else { return false };
+    let (context, space) = (hit.context(), job.space());
+    // SAFETY: the record lies in the workspace.
+    let Some(entry) = job.record(kept_start).map(|record| unsafe { &mut *record }) else { return false };
+    space.unreadable = [0; 2];
+    if job.descriptor.has(duty::TESTS_EXIT | duty::KEEPS_WORDS) {
+        let words = core::ptr::from_ref(entry).wrapping_add(1);
+        // SAFETY: the slots begin with room for an entry's words.
+        unsafe {
+            bpf_probe_read_kernel(space.slots.as_mut_ptr().cast(), 8 * MAX_FETCHES as u32, words.cast())
+        };
+        space.unreadable[0] = entry.unreadable[0] & !(u64::MAX << slot::REGISTERS);
+    }
+    if frame.end != end::RETURN {
+        space.unreadable[0] |= u64::MAX << slot::REGISTERS;
+    }
+    space.slots[slot::DURATION as usize] = duration_ns;
+    job.run(frame.kept_end, slot::EXIT);
+    if !frame.has(Frame::RECORDED) {
+        if frame.end >= end::DISARMED || !job.passes() {
+            return true;
+        }
+        let size =
+            core::mem::replace(&mut entry.inner_ns, context.recorded_ns.wrapping_sub(frame.recorded_mark));
+        (entry.head.time_ns, entry.head.tid) = (context.moment.time_ns, context.moment.tid);
+        (entry.head.depth, entry.head.end) = (context.recorded_depth as u16, end::LATE);
+        if !write(hit, entry, size) {
+            hit.lose_entry(false);
+            return true;
+        }
+        context.recorded_depth += 1;
+        frame.flags |= Frame::RECORDED;
+    }
+    // SAFETY: as above.
+    let Some(record) = job.record(space.start).map(|record| unsafe { &mut *record }) else { return false };
+    hit.fill_exit(&mut record.head, frame);
+    record.head.kind |= kind::WITH_VALUES;
+    (record.start_ns, record.inner_ns, record.unreadable) = (frame.start_ns, 0, space.unreadable);
+    if !write(hit, record, space.end - space.start) {
+        hit.lose_exit(frame);
+    }
+    true
+}

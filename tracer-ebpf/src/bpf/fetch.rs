@@ -1,0 +1,259 @@
+//! Reads values into a record, as a descriptor says.
+
+use core::ffi::c_void;
+
+use aya_ebpf::helpers::generated as helper;
+use tracer_common::capture::{
+    Captured, Descriptor, Fetch, MAX_BLOB, MAX_FETCHES, MAX_KEPT, MAX_READS, MAX_RECORD, MAX_STACK_DEPTH,
+    MAX_TERMS, MAX_TEXTS, Stage, Workspace, flag, shape, slot,
+};
+use tracer_common::looping::{Step, repeat};
+
+use super::helpers::{ProgramContext, bounded};
+
+const BPF_F_USER_STACK: u64 = 1 << 8;
+
+pub struct Job {
+    pub space: *mut Workspace,
+    pub descriptor: &'static Descriptor,
+    pub stage: &'static Stage,
+}
+
+impl Job {
+    #[inline(always)]
+    #[expect(clippy::mut_from_ref, reason = "the workspace is map memory, not part of the job")]
+    pub fn space(&self) -> &mut Workspace {
+        // SAFETY: only the thread that runs its context uses it, and no caller holds two of these across a write.
+        unsafe { &mut *self.space }
+    }
+
+    #[inline(always)]
+    pub fn slot(&self, slot: u8) -> u64 {
+        self.space().slots[usize::from(slot) % slot::COUNT]
+    }
+
+    /// The place of a record.
+    #[inline(always)]
+    pub fn record(&self, start: u64) -> Option<*mut Captured> {
+        Some((&raw mut self.space().bytes[bounded(start, MAX_KEPT)?]).cast())
+    }
+
+    /// Fills in the words and blobs of a record at `start`.
+    #[inline(always)]
+    pub fn run(&self, start: u16, first_slot: u8) {
+        let space = self.space();
+        (space.start, space.first_slot, space.terms) = (start.into(), first_slot.into(), 0);
+        space.end = space.start + size_of::<Captured>() as u64 + 8 * self.stage.count;
+        repeat::<DoFetch, _>(self.stage.count as u32, self);
+    }
+
+    /// Whether the record passes the descriptor's test. One that cannot be judged does, so that nothing is missed unseen.
+    #[inline(always)]
+    pub fn passes(&self) -> bool {
+        let terms = self.space().terms;
+        terms >> MAX_TERMS != 0 || self.descriptor.passes(terms as u8)
+    }
+
+    /// Adds the user stack and the kernel's. One that ends properly ends in a zero.
+    #[inline(always)]
+    pub fn add_stacks(&self, program: ProgramContext, in_kernel: bool) {
+        if in_kernel {
+            self.add_unwound_stack(program, self.descriptor.user_depth, BPF_F_USER_STACK);
+            return self.add_unwound_stack(program, self.descriptor.kernel_depth, 0);
+        }
+        // The kernel's own walk would miss the caller, whose address is in no frame yet.
+        let space = self.space();
+        let length_at = space.end;
+        (space.text[0], space.text[1]) = (self.slot(slot::RBP), self.slot(slot::FRAME));
+        space.end += 2;
+        repeat::<AddFrame, _>(self.descriptor.user_depth.into(), self);
+        let space = self.space();
+        let length = space.end - length_at - 2;
+        space.end = length_at;
+        self.close_blob(length);
+    }
+
+    #[inline(always)]
+    fn add_unwound_stack(&self, program: ProgramContext, depth: u8, flags: u64) {
+        let (Some(blob), Some(depth)) = (self.blob(), bounded(depth.into(), 2 * MAX_STACK_DEPTH)) else {
+            return;
+        };
+        // SAFETY: there is room for any blob.
+        let length = unsafe { helper::bpf_get_stack(program, blob, 8 * depth as u32, flags) };
+        self.close_blob(length.max(0) as u64);
+    }
+
+    #[inline(always)]
+    fn tail(&self) -> Option<*mut u8> {
+        let space = self.space();
+        Some(&raw mut space.bytes[bounded(space.end, MAX_KEPT + MAX_RECORD)?])
+    }
+
+    /// Where the next blob's bytes go.
+    #[inline(always)]
+    fn blob(&self) -> Option<*mut c_void> {
+        Some(self.tail()?.wrapping_add(2).cast())
+    }
+
+    #[inline(always)]
+    fn close_blob(&self, length: u64) {
+        if let Some(tail) = self.tail() {
+            // SAFETY: it is within the workspace, and x86-64 does not mind the alignment.
+            unsafe { tail.cast::<u16>().write_volatile(length as u16) };
+            self.space().end += 2 + length;
+        }
+    }
+}
+
+#[inline(always)]
+fn is_in_kernel(fetch: &Fetch, address: u64) -> bool {
+    fetch.has(flag::KERNEL) && (address as i64) < 0
+}
+
+/// Returns 0, or an error.
+///
+/// # Safety
+/// `into` must have room for `size` bytes.
+#[inline(always)]
+unsafe fn read(fetch: &Fetch, into: *mut c_void, size: usize, address: u64) -> i64 {
+    // SAFETY: the helpers survive any address.
+    unsafe {
+        if is_in_kernel(fetch, address) {
+            helper::bpf_probe_read_kernel(into, size as u32, address as _)
+        } else {
+            helper::bpf_probe_read_user(into, size as u32, address as _)
+        }
+    }
+}
+
+/// Returns the length with the NUL, or an error.
+///
+/// # Safety
+/// As for [`read`].
+#[inline(always)]
+unsafe fn read_text(fetch: &Fetch, into: *mut c_void, size: usize, address: u64) -> i64 {
+    // SAFETY: the helpers survive any address.
+    unsafe {
+        if is_in_kernel(fetch, address) {
+            helper::bpf_probe_read_kernel_str(into, size as u32, address as _)
+        } else {
+            helper::bpf_probe_read_user_str(into, size as u32, address as _)
+        }
+    }
+}
+
+struct DoFetch;
+
+impl Step<Job> for DoFetch {
+    #[inline(always)]
+    fn step(job: &Job, round: u32) -> bool {
+        let Some(round) = bounded(round.into(), MAX_FETCHES - 1) else { return false };
+        let (fetch, space) = (&job.stage.fetches[round], job.space());
+        let is_base_unreadable = space.unreadable[usize::from(fetch.base >> 6 & 1)] >> (fetch.base & 63) & 1;
+        space.has_failed = is_base_unreadable ^ u64::from(fetch.flags / flag::RETRY & 1);
+        space.word = (job.slot(fetch.base).wrapping_add(fetch.addend as u64))
+            .wrapping_add(job.slot(fetch.index).wrapping_mul(fetch.scale.into()));
+        if fetch.reads != 0 {
+            follow(job, fetch);
+        }
+        space.word = fetch.extend(space.word).wrapping_sub(job.slot(fetch.less));
+        match fetch.shape {
+            shape::NUMBER => {}
+            shape::TERM => {
+                space.terms |=
+                    u64::from(fetch.holds(space.word)) << (fetch.other & 7) | space.has_failed << MAX_TERMS
+            }
+            shape::MATCH => match_text(job, fetch),
+            _ => copy_blob(job, fetch),
+        }
+        space.slots[(space.first_slot as usize + round) % slot::COUNT] = space.word;
+        space.unreadable[(space.first_slot >> 6 & 1) as usize] |= space.has_failed << round;
+        if let Some(record) = job.record(space.start) {
+            // SAFETY: the words follow the record's start, within the workspace.
+            unsafe { record.add(1).cast::<u64>().add(round).write(space.word) };
+        }
+        true
+    }
+}
+
+#[inline(never)]
+fn follow(job: &Job, fetch: &Fetch) {
+    let space = job.space();
+    for step in 0..MAX_READS {
+        if step >= usize::from(fetch.reads) || space.has_failed != 0 {
+            return;
+        }
+        let size = if step + 1 == usize::from(fetch.reads) { fetch.size } else { 8 };
+        let Some(size) = bounded(size.into(), 8) else { return };
+        // SAFETY: the word has eight bytes. `extend` drops those that are not read.
+        let outcome = unsafe { read(fetch, (&raw mut space.word).cast(), size, space.word) };
+        space.has_failed = outcome as u64 >> 63;
+        space.word = space.word.wrapping_add(fetch.offsets[step] as u64);
+    }
+}
+
+#[inline(never)]
+fn copy_blob(job: &Job, fetch: &Fetch) {
+    let space = job.space();
+    let is_text = fetch.shape == shape::TEXT;
+    let size = if is_text {
+        u64::from(fetch.limit) + 2
+    } else {
+        (job.slot(fetch.other).wrapping_add(fetch.operand) as i64).clamp(0, fetch.limit.into()) as u64
+    };
+    let (Some(blob), Some(size)) = (job.blob(), bounded(size, MAX_BLOB + 2)) else { return };
+    if space.word == 0 || space.has_failed != 0 {
+        return job.close_blob(0);
+    }
+    // SAFETY: there is room for any blob.
+    let length = unsafe {
+        if is_text {
+            read_text(fetch, blob, size, space.word) - 1
+        } else {
+            let outcome = read(fetch, blob, size, space.word);
+            outcome >> 63 | size as i64
+        }
+    };
+    space.has_failed = length as u64 >> 63;
+    job.close_blob(length.max(0) as u64);
+}
+
+#[inline(never)]
+fn match_text(job: &Job, fetch: &Fetch) {
+    let space = job.space();
+    let Some(size) = bounded(u64::from(fetch.limit) + 1, size_of_val(&space.text)) else { return };
+    if space.word == 0 {
+        return;
+    }
+    // SAFETY: the words are live. Written one by one, they need no call of `memset`.
+    space.text.iter_mut().for_each(|word| unsafe { core::ptr::write_volatile(word, 0) });
+    // SAFETY: the size was just checked.
+    space.has_failed |=
+        unsafe { read_text(fetch, (&raw mut space.text).cast(), size, space.word) } as u64 >> 63;
+    let wanted = &job.descriptor.texts[usize::from(fetch.other) % MAX_TEXTS];
+    space.word =
+        (space.text.iter().zip(wanted).fold(0, |odd, (own, wanted)| odd | (own ^ wanted)) == 0).into();
+}
+
+/// The workspace's text holds the next frame pointer, and where the next return address is.
+struct AddFrame;
+
+impl Step<Job> for AddFrame {
+    #[inline(always)]
+    fn step(job: &Job, _: u32) -> bool {
+        let (space, Some(tail)) = (job.space(), job.tail()) else { return false };
+        let [frame, return_at, ..] = space.text;
+        // SAFETY: there is room for any blob. The helper leaves a zero if there is nothing to read.
+        let outcome = unsafe { helper::bpf_probe_read_user(tail.cast(), 8, return_at as _) };
+        if outcome != 0 && return_at != 0 {
+            return false;
+        }
+        space.end += 8;
+        space.text[1] = if frame == 0 { 0 } else { frame + 8 };
+        // SAFETY: it is a word of the workspace.
+        let is_read =
+            unsafe { helper::bpf_probe_read_user((&raw mut space.text).cast(), 8, frame as _) } == 0;
+        // Frames rise along the stack. Anything else is a register that was not used as a frame pointer.
+        return_at != 0 && (frame == 0 || (is_read && frame > return_at))
+    }
+}

@@ -1,0 +1,233 @@
+//! Runs a metering chain over stored events, with the code that the kernel half runs.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::ops::ControlFlow;
+
+use rustc_hash::FxHashMap;
+use tracer_common::context::MAX_DEPTH;
+use tracer_common::id::FunctionId;
+use tracer_common::meter::{self, CellKey, Chain, Host, Trail, Turn};
+use tracer_common::tables;
+
+use crate::model::{Call, Consumer, Event, Function, Mode, Note, Stack, Tally};
+use crate::spec::MeterSpec;
+
+const GENERATION: u32 = 1;
+/// For a trace that does not say.
+const USUAL_CALL_COST_NS: u64 = 2000;
+
+/// Stands in for the kernel's maps.
+struct Memory {
+    places: RefCell<FxHashMap<CellKey, usize>>,
+    cells: Vec<meter::Cell>,
+    disabled: Cell<Option<u32>>,
+}
+
+impl Host for &Memory {
+    fn cell(&self, key: &CellKey, create: bool) -> Option<&meter::Cell> {
+        let mut places = self.places.borrow_mut();
+        let next = places.len();
+        let place = if create && next < self.cells.len() {
+            *places.entry(*key).or_insert(next)
+        } else {
+            *places.get(key)?
+        };
+        Some(&self.cells[place])
+    }
+
+    fn has_disabled(&self, function: u32) {
+        self.disabled.set(Some(function));
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fate {
+    Disarmed,
+    Skipped,
+    Kept,
+}
+
+/// A context that has open calls.
+#[derive(Default)]
+struct Strand {
+    trail: Box<Trail>,
+    fates: Vec<Fate>,
+    /// How many of those are on the trail.
+    depth: u32,
+    kept: Stack,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Savings {
+    pub calls: u64,
+    pub kept: u64,
+    /// Calls of functions that were disabled by then, which would have cost nothing.
+    pub disarmed: u64,
+    pub disabled_functions: u64,
+    pub call_cost_ns: u64,
+}
+
+pub struct Replay {
+    specs: Vec<MeterSpec>,
+    chain: Chain,
+    memory: Memory,
+    /// By index, each with its last tally.
+    functions: Vec<(tables::Function, Tally)>,
+    names: HashMap<String, u32>,
+    strands: FxHashMap<u32, Strand>,
+    spare: Vec<Strand>,
+    pub savings: Savings,
+}
+
+impl Replay {
+    pub fn new(specs: Vec<MeterSpec>) -> Self {
+        let cells = std::iter::repeat_with(Default::default).take(CellKey::MAX_CELLS as usize).collect();
+        let memory = Memory { places: RefCell::default(), cells, disabled: Cell::new(None) };
+        let (chain, functions, names, strands, spare, savings) = Default::default();
+        Self { specs, chain, memory, functions, names, strands, spare, savings }
+    }
+
+    /// Passes on what the chain would have kept.
+    pub fn event(&mut self, event: &Event, out: &mut impl Consumer) -> ControlFlow<()> {
+        if self.chain.generation.get() == 0 {
+            let stated = if let Event::Note(_, Note::Settings(settings))
+            | Event::Reminder(_, Note::Settings(settings)) = event
+            {
+                settings.call_cost_ns
+            } else {
+                None
+            };
+            self.savings.call_cost_ns = stated.unwrap_or(USUAL_CALL_COST_NS);
+            let links: Vec<_> = (0..)
+                .zip(&self.specs)
+                .map(|(seed, spec)| spec.link(seed, self.savings.call_cost_ns))
+                .collect();
+            self.chain.set(GENERATION, event.time_ns(), &links);
+        }
+        match *event {
+            // Spans are made by the daemon, of events that are never metered.
+            Event::Enter(call) | Event::Exit(call, _) | Event::Open(call, _) if call.context.spans => {
+                out.event(event)
+            }
+            Event::Enter(call) | Event::Point(call) | Event::Open(call, _) | Event::Exit(call, _) => {
+                self.call(event, &call, out)
+            }
+            Event::Tally(time_ns, function, tally) => {
+                self.learn(function);
+                self.functions[function.index()].1 = tally;
+                out.event(&Event::Tally(time_ns, function, self.tally(function)))
+            }
+            Event::Note(_, Note::Mark { text }) => {
+                let waiting = self
+                    .specs
+                    .iter()
+                    .enumerate()
+                    .filter(|(_, spec)| spec.mark.as_deref() == Some(text.trim()));
+                waiting.for_each(|(place, _)| self.chain.pass_checkpoint(place));
+                out.event(event)
+            }
+            _ => out.event(event),
+        }
+    }
+
+    fn tally(&self, function: &Function) -> Tally {
+        let (state, tally) = &self.functions[function.index()];
+        let mode = if state.disabled_by(GENERATION).is_some() { Mode::Disabled } else { tally.mode };
+        Tally { mode, metered: true, hotspot: state.hotspot_in.get() == GENERATION, ..*tally }
+    }
+
+    fn learn(&mut self, function: &Function) {
+        if self.functions.len() <= function.index() {
+            self.functions.resize_with(function.index() + 1, Default::default);
+        }
+        let state = &self.functions[function.index()].0;
+        if state.id.get() == 0 {
+            let [component, package] = [function.name.find('.'), function.name.rfind('.')].map(|end| {
+                let next = self.names.len() as u32;
+                *self.names.entry(function.name[..end.unwrap_or(0)].to_owned()).or_insert(next)
+            });
+            let id = FunctionId::new(component % FunctionId::MAX_COMPONENTS, package, function.index + 1);
+            state.id.set(id.map_or(u64::MAX, |id| id.0));
+            self.specs
+                .iter()
+                .enumerate()
+                .for_each(|(place, spec)| state.tag(GENERATION, place).set(spec.tag(&function.name)));
+        }
+    }
+
+    fn call(&mut self, event: &Event, call: &Call, out: &mut impl Consumer) -> ControlFlow<()> {
+        self.learn(call.function);
+        let (number, state) = (call.function.index, &self.functions[call.function.index()].0);
+        let was_hotspot = state.hotspot_in.get();
+        let strand = self.strands.entry(call.context.id).or_insert_with(|| Strand {
+            kept: Stack::new(call.context.clone()),
+            ..self.spare.pop().unwrap_or_default()
+        });
+        let Strand { trail, fates, depth, kept } = strand;
+        kept.tid = call.tid;
+        let turn = |depth: u32| {
+            trail.now_ns.set(event.time_ns());
+            trail.context.set(call.context.id);
+            trail.depth.set(depth);
+            let (caller, level) = (trail.caller_of(depth, GENERATION)?, trail.level(depth)?);
+            Some(Turn { host: &self.memory, chain: &self.chain, trail, function: state, level, caller })
+        };
+        let passed = if let Event::Exit(_, exit) = event {
+            let fate = fates.pop().unwrap_or(Fate::Disarmed);
+            *depth -= u32::from(fate != Fate::Disarmed);
+            if let Some(turn) = turn(*depth).filter(|_| fate != Fate::Disarmed) {
+                exit.end.is_seen().then(|| turn.learn(exit.duration_ns));
+                turn.release();
+            }
+            (fate == Fate::Kept)
+                .then(|| kept.exit(call.functions, exit.time_ns, exit.end, exit.probe_ns, call.results))
+                .flatten()
+        } else {
+            let is_point = matches!(event, Event::Point(_));
+            let turn = turn(*depth).filter(|_| {
+                state.disabled_by(GENERATION).is_none() && (is_point || (*depth as usize) < MAX_DEPTH)
+            });
+            let fate = turn
+                .as_ref()
+                .map_or(Fate::Disarmed, |turn| if turn.enter(true) { Fate::Kept } else { Fate::Skipped });
+            if is_point {
+                turn.iter().for_each(Turn::release);
+            } else {
+                fates.push(fate);
+                *depth += u32::from(fate != Fate::Disarmed);
+            }
+            let savings = &mut self.savings;
+            (savings.calls, savings.kept) = (savings.calls + 1, savings.kept + u64::from(fate == Fate::Kept));
+            savings.disarmed += u64::from(fate == Fate::Disarmed);
+            (fate == Fate::Kept).then(|| match event {
+                Event::Open(_, now_ns) => {
+                    kept.reopen(call.functions, number, call.start_ns, *now_ns, call.values)
+                }
+                _ if is_point => kept.point(call.functions, number, call.start_ns, call.values),
+                _ => kept.enter(call.functions, number, event.time_ns(), call.late, call.values),
+            })
+        };
+        passed.map_or(ControlFlow::Continue(()), |event| out.event(&event))?;
+        if fates.is_empty() {
+            self.spare.extend(self.strands.remove(&call.context.id));
+        }
+        let link = self.memory.disabled.take().and_then(|_| state.disabled_by(GENERATION));
+        if let Some(link) = link {
+            self.savings.disabled_functions += 1;
+            let note = Note::Disabled {
+                name: call.function.name.clone(),
+                strategy: self.specs[link].name.to_owned(),
+            };
+            out.event(&Event::Note(event.time_ns(), &note))?;
+        }
+        if link.is_some() || state.hotspot_in.get() != was_hotspot {
+            out.event(&Event::Tally(
+                event.time_ns(),
+                call.function,
+                Tally { changed: false, ..self.tally(call.function) },
+            ))?;
+        }
+        ControlFlow::Continue(())
+    }
+}

@@ -1,0 +1,132 @@
+//! Asks the running kernel's BTF for its structures, and for its functions' ids and prototypes.
+
+use anyhow::{Context, Result};
+use btf_rs::{Btf, BtfType, Type as Raw};
+
+use super::{Allotter, Convention, MAX_NESTING, Member, Parameter, Prototype, Type, TypeId, Types};
+
+const DIRECTORY: &str = "/sys/kernel/btf";
+
+pub struct KernelTypes(Btf);
+
+fn target(raw: &dyn BtfType) -> TypeId {
+    raw.get_type_id().unwrap_or(0).into()
+}
+
+impl KernelTypes {
+    pub fn read() -> Result<Self> {
+        let path = format!("{DIRECTORY}/vmlinux");
+        let btf =
+            Btf::from_file_with_backend(&path, btf_rs::Backend::Mmap).or_else(|_| Btf::from_file(&path));
+        btf.map(Self).with_context(|| format!("cannot read {path}\n  the tracer needs /sys mounted, and a kernel built with CONFIG_DEBUG_INFO_BTF"))
+    }
+
+    /// With a module's types too.
+    pub fn with_module(&self, module: &str) -> Option<Self> {
+        Btf::from_split_file(format!("{DIRECTORY}/{module}"), &self.0).ok().map(Self)
+    }
+
+    /// The offset of `structure.member[.member]`. A number stands for an element of an array of records or words.
+    pub fn offset_of(&self, path: &str) -> Result<u32> {
+        let mut names = path.split('.');
+        let ids = self.0.resolve_ids_by_name(names.next().unwrap_or_default()).unwrap_or_default();
+        let descend = |(offset, outer): (u64, TypeId), name: &str| {
+            if let (Type::Array { element, .. }, Ok(index)) = (self.describe(outer), name.parse::<u64>()) {
+                let size = if let Type::Record { size, .. } = self.describe(element) { size } else { 8 };
+                return Some((offset + index * size, element));
+            }
+            let member = self.all_members(outer).into_iter().find(|member| member.name == name)?;
+            Some((offset + member.offset, member.type_id))
+        };
+        let found = ids.into_iter().find_map(|id| names.clone().try_fold((0, id.into()), descend));
+        Ok(found.with_context(|| format!("this kernel has no {path}, which the tracer reads"))?.0 as u32)
+    }
+
+    pub fn function_id(&self, name: &str) -> Option<u32> {
+        let ids = self.0.resolve_ids_by_name(name).ok()?.into_iter();
+        ids.filter(|&id| matches!(self.0.resolve_type_by_id(id), Ok(Raw::Func(_)))).max()
+    }
+
+    pub fn prototype(&self, name: &str) -> Option<Prototype> {
+        let Raw::Func(function) = self.0.resolve_type_by_id(self.function_id(name)?).ok()? else {
+            return None;
+        };
+        let Raw::FuncProto(raw) = self.0.resolve_chained_type(&function).ok()? else { return None };
+        let (mut allotter, type_id) = (Allotter::new(Convention::C), raw.return_type_id().into());
+        let result = Some(self.describe(type_id)).filter(|kind| *kind != Type::Void);
+        let result =
+            result.map(|kind| Parameter { name: "ret".to_owned(), type_id, place: allotter.result(&kind) });
+        let parameters =
+            raw.parameters.iter().filter(|parameter| !parameter.is_variadic()).map(|parameter| {
+                let type_id = target(parameter);
+                Parameter { name: self.name(parameter), type_id, place: allotter.argument(self, type_id) }
+            });
+        Some(Prototype { parameters: parameters.collect(), result })
+    }
+
+    fn name(&self, raw: &dyn BtfType) -> String {
+        self.0.resolve_name(raw).unwrap_or_default()
+    }
+
+    fn resolve(&self, mut id: TypeId) -> Option<Raw> {
+        for _ in 0..MAX_NESTING {
+            match self.0.resolve_type_by_id(id as u32).ok()? {
+                raw @ (Raw::Typedef(_)
+                | Raw::Volatile(_)
+                | Raw::Const(_)
+                | Raw::Restrict(_)
+                | Raw::TypeTag(_)) => {
+                    id = target(raw.as_btf_type()?);
+                }
+                raw => return Some(raw),
+            }
+        }
+        None
+    }
+}
+
+impl Types for KernelTypes {
+    fn describe(&self, id: TypeId) -> Type {
+        match self.resolve(id) {
+            Some(Raw::Void) => Type::Void,
+            Some(Raw::Int(raw)) if raw.is_bool() => Type::Bool,
+            Some(Raw::Int(raw)) if self.name(&raw) == "char" => Type::Char,
+            Some(Raw::Int(raw)) if raw.size() <= 8 => {
+                Type::Integer { size: raw.size() as u8, is_signed: raw.is_signed() }
+            }
+            Some(Raw::Ptr(raw)) => Type::Pointer(target(&raw)),
+            Some(Raw::Array(raw)) => Type::Array { element: target(&raw), length: raw.len() as u64 },
+            Some(Raw::Struct(raw) | Raw::Union(raw)) => {
+                Type::Record { name: self.name(&raw), size: raw.size() as u64 }
+            }
+            Some(Raw::Enum(raw)) => {
+                let number = |bits: u32| if raw.is_signed() { (bits as i32).into() } else { bits.into() };
+                let names = raw
+                    .members
+                    .iter()
+                    .rev()
+                    .map(|member| (number(member.val()), self.name(member)))
+                    .collect();
+                Type::Enum { size: raw.size() as u8, is_signed: raw.is_signed(), names }
+            }
+            Some(Raw::Enum64(raw)) => {
+                let names =
+                    raw.members.iter().rev().map(|member| (member.val() as i64, self.name(member))).collect();
+                Type::Enum { size: raw.size() as u8, is_signed: raw.is_signed(), names }
+            }
+            Some(Raw::Float(raw)) => Type::Float { size: raw.size() as u64 },
+            _ => Type::Unknown,
+        }
+    }
+
+    fn members(&self, id: TypeId) -> Vec<Member> {
+        let Some(Raw::Struct(record) | Raw::Union(record)) = self.resolve(id) else { return Vec::new() };
+        let member = |raw: &btf_rs::Member| Member {
+            name: self.name(raw),
+            offset: (raw.bit_offset() / 8).into(),
+            type_id: target(raw),
+            is_bit_field: raw.bitfield_size().is_some_and(|size| size != 0),
+        };
+        record.members.iter().map(member).collect()
+    }
+}

@@ -1,0 +1,115 @@
+//! Which registers and stack slots arguments take, in turn.
+
+use tracer_common::capture::{Fetch, slot};
+
+use super::{Place, Type, TypeId, Types};
+
+const GO_REGISTERS: [u8; 9] =
+    [slot::RAX, slot::RBX, slot::RCX, slot::RDI, slot::RSI, slot::R8, slot::R9, slot::R10, slot::R11];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Convention {
+    /// System V.
+    C,
+    /// The same for scalars, but how a record goes depends on what debug info does not say. C++ and Rust.
+    ScalarsAsC,
+    Go,
+}
+
+pub struct Allotter {
+    convention: Convention,
+    registers: &'static [u8],
+    floats_left: u8,
+    /// From the return address.
+    stack_offset: u64,
+    /// An argument has gone by whose place is not known, so no later one's is.
+    is_lost: bool,
+}
+
+impl Place {
+    /// `offset` bytes above the return address.
+    pub fn on_stack(offset: u64) -> Fetch {
+        Fetch { addend: offset as i64, reads: 1, ..Fetch::of(slot::FRAME) }
+    }
+}
+
+impl Allotter {
+    pub fn new(convention: Convention) -> Self {
+        let (registers, floats_left): (&[u8], _) =
+            if convention == Convention::Go { (&GO_REGISTERS, 15) } else { (&slot::ARGUMENTS, 8) };
+        Self { convention, registers, floats_left, stack_offset: 8, is_lost: false }
+    }
+
+    /// For an argument of so many integer words, which go all in registers or all on the stack.
+    pub fn words(&mut self, count: usize, size: u8) -> Place {
+        let words: Vec<Fetch> = match self.registers.split_off(..count) {
+            Some(registers) => registers.iter().copied().map(Fetch::of).collect(),
+            None => (0..count).map(|_| Place::on_stack(self.take_stack(size.into()))).collect(),
+        };
+        match words[..] {
+            _ if self.is_lost => Place::UNKNOWN,
+            [word] => Place::Word(word),
+            [pointer, length, ..] => Place::Pair(pointer, length),
+            [] => Place::UNKNOWN,
+        }
+    }
+
+    pub fn float(&mut self) -> Place {
+        match self.floats_left.checked_sub(1) {
+            Some(left) => self.floats_left = left,
+            None => _ = self.take_stack(8),
+        }
+        Place::FLOATING
+    }
+
+    /// Call it first: a result that does not fit registers takes a hidden argument.
+    pub fn result(&mut self, kind: &Type) -> Place {
+        match (kind, self.convention) {
+            (Type::Float { .. }, _) => return Place::FLOATING,
+            (Type::CountedText, Convention::Go) => {
+                return Place::Pair(Fetch::of(slot::RAX), Fetch::of(slot::RBX));
+            }
+            (Type::CountedText, _) => return Place::Pair(Fetch::of(slot::RAX), Fetch::of(slot::RDX)),
+            (Type::Record { size: 17.., .. }, Convention::C | Convention::ScalarsAsC) => _ = self.words(1, 8),
+            (Type::Record { .. }, Convention::C | Convention::Go) => {}
+            (Type::Record { .. } | Type::Array { .. } | Type::Unknown, _) => self.is_lost = true,
+            _ => return Place::Word(Fetch::of(slot::RAX)),
+        }
+        Place::BY_VALUE
+    }
+
+    pub fn argument(&mut self, types: &dyn Types, id: TypeId) -> Place {
+        let is_integer = |id| {
+            matches!(
+                types.describe(id),
+                Type::Integer { .. } | Type::Char | Type::Bool | Type::Enum { .. } | Type::Pointer(_)
+            )
+        };
+        match (types.describe(id), self.convention) {
+            _ if is_integer(id) => return self.words(1, 8),
+            (Type::Float { size: ..=8 }, _) => return self.float(),
+            (Type::CountedText, _) if self.registers.len() != 1 => return self.words(2, 8),
+            (Type::Record { size: size @ 1..=16, .. }, Convention::C)
+                if types.all_members(id).iter().all(|member| is_integer(member.type_id)) =>
+            {
+                self.words(size.div_ceil(8) as usize, 8);
+            }
+            // It goes on the stack. Only one whose size is a multiple of 16 can need more alignment than a word.
+            (Type::Record { size: size @ 17.., .. }, Convention::C)
+                if size % 16 != 0 || self.stack_offset == 8 =>
+            {
+                _ = self.take_stack(size)
+            }
+            _ => self.is_lost = true,
+        }
+        Place::BY_VALUE
+    }
+
+    /// Go packs its arguments; C gives each whole words.
+    fn take_stack(&mut self, size: u64) -> u64 {
+        let alignment = if self.convention == Convention::Go { size.clamp(1, 8) } else { 8 };
+        let offset = self.stack_offset.next_multiple_of(alignment);
+        self.stack_offset = offset + size.min(1 << 30);
+        offset
+    }
+}
