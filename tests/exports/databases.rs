@@ -73,12 +73,12 @@ fn postgres_is_found_by_its_variables_and_takes_many_exports_at_once() {
 
 #[test]
 fn the_golden_export_can_be_added_to() {
-    let sandbox = shop::recorded("10");
+    let sandbox = shop::with_values("labels");
     sandbox.install(&source("golden/v1.sqlite"), "calls.sqlite");
     let (database, golden) = (Database::Sqlite(sandbox.path("calls.sqlite")), source("golden/v1"));
     let golden = golden.to_str().unwrap();
     let before = database.count("calls");
-    // It was made when the trace had only its first block, and `main` was open.
+    // It has the golden trace's first block, in which `main` is open, and then a run of `shop labels`.
     assert_eq!(
         database.texts("name", "calls WHERE collection_id = 1 AND outcome = 'open'"),
         ["work.work.main"]
@@ -89,7 +89,9 @@ fn the_golden_export_can_be_added_to() {
     let added = database.count("calls");
     assert!(added > before);
     database.export(&sandbox, "");
-    assert_eq!(database.count("calls"), added + 30);
+    assert_eq!(database.count("calls"), added + 2);
+    let serials = database.texts("collection_id || ' ' || serial", "event_shop_label WHERE call_id = 1");
+    assert_eq!(serials, [2, 3].map(|id| format!("{id} {}", u64::MAX)));
     database.query("UPDATE tracer_schema SET version = 99");
     sandbox.tracer("export -o calls.sqlite").failed(1, &["schema version 99", "newer tracer"]);
 }

@@ -7,4 +7,5 @@ mod partial;
 mod readers;
 mod shop;
 mod text;
+mod values;
 mod viewers;

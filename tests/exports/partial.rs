@@ -87,10 +87,12 @@ fn partial_exports_add_up_to_a_full_one() {
             let columns = columns.cloned().collect::<Vec<_>>().join(", ");
             let [partial, full] =
                 [1, 2].map(|id| format!("SELECT {columns} FROM {table} WHERE collection_id = {id}"));
-            let counts =
-                [format!("({partial}) t"), format!("({full}) t"), format!("({partial} INTERSECT {full}) t")];
-            let counts = counts.map(|from| database.count(&from));
-            assert_eq!(counts, [counts[0]; 3], "{table}");
+            let count = |sql: &str| database.count(&format!("({sql}) t"));
+            assert_eq!(
+                (count(&partial), count(&format!("{full} EXCEPT {partial}"))),
+                (count(&full), 0),
+                "{table}"
+            );
         }
         assert_eq!((database.count("gaps"), database.count("open_calls")), (0, 0));
     }

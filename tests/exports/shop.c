@@ -6,13 +6,14 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <unistd.h>
 
 long price(long item) { return item % 7; }
 long order(long item) { return price(item) + price(item + 1); }
 long descend(long depth) { return depth ? descend(depth - 1) + 1 : price(0); }
 
 // Renamed when it is built, since C cannot spell what it is called.
-long oddly_named(void) { return price(1); }
+long oddly_named(void) { return usleep(1000) + price(1); }
 
 int label(const char *text, uint64_t serial, const void *data) { return text[0] == '=' ? (errno = ENOENT, -1) : 0; }
 

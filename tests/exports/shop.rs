@@ -34,6 +34,14 @@ pub fn recorded(commands: &str) -> Sandbox {
     sandbox
 }
 
+/// Likewise, by the definition file.
+pub fn with_values(commands: &str) -> Sandbox {
+    let sandbox = sandbox();
+    sandbox.install(&source("exports/shop.toml"), "shop.toml");
+    sandbox.tracer(&format!("--def shop.toml -- ./shop {commands}")).succeeded();
+    sandbox
+}
+
 /// Returns once all that the running collection has seen is in its files.
 pub fn wait_for_files(sandbox: &Sandbox, mark: &str) {
     sandbox.ctl(&format!("mark {mark}"));
