@@ -197,7 +197,7 @@ fn the_bundled_definitions_on_debians_programs() {
     let sandbox = with_libraries(&["libsqlite3.so.0", "libc.so.6"]);
     sandbox.write(
         "bad.sql",
-        "create table t(a unique);\ninsert into t values(1);\ninsert into t values(1);\n.read absent.sql\n",
+        "create table t(a unique);\ninsert into t values(1);\ninsert into t values(1);\n.import absent.csv t\n",
     );
     sandbox.tracer(
         "--def sqlite --def libc-io --env LD_LIBRARY_PATH=. -- /usr/bin/sqlite3 -init bad.sql :memory: .quit",
@@ -217,9 +217,10 @@ fn the_bundled_definitions_on_debians_programs() {
         &printed,
         &[
             r#"= SQLITE_CONSTRAINT (error)  [sql="insert into"#,
-            r#"libc.file.open(path="absent.sql", flags=0x0) = -1 (ENOENT)"#,
+            r#"libc.file.open(path="absent.csv", flags=0x0) = -1 (ENOENT)"#,
         ],
     );
+    assert!(!printed.contains("lost"), "{printed}");
     assert!(sandbox.report("").sum("statement", "total_ns") > 0);
 
     let report = trace(

@@ -61,7 +61,7 @@ pub fn enter(hit: &Hit, is_point: bool) {
         return;
     }
     if descriptor.has(duty::WALKS_STACKS) {
-        job.add_stacks(hit.program, hit.in_kernel());
+        job.add_stacks(hit);
     }
     let space = job.space();
     // SAFETY: the record lies in the workspace.

@@ -9,7 +9,8 @@ use tracer_common::capture::{
 };
 use tracer_common::looping::{Step, repeat};
 
-use super::helpers::{ProgramContext, bounded};
+use super::helpers::{ProgramContext, bounded, read_user};
+use super::hit::Hit;
 
 const BPF_F_USER_STACK: u64 = 1 << 8;
 
@@ -56,15 +57,22 @@ impl Job {
 
     /// Adds the user stack and the kernel's. One that ends properly ends in a zero.
     #[inline(always)]
-    pub fn add_stacks(&self, program: ProgramContext, in_kernel: bool) {
-        if in_kernel {
+    pub fn add_stacks(&self, hit: &Hit) {
+        let program = hit.program;
+        if hit.in_kernel() {
             self.add_unwound_stack(program, self.descriptor.user_depth, BPF_F_USER_STACK);
             return self.add_unwound_stack(program, self.descriptor.kernel_depth, 0);
         }
         // The kernel's own walk would miss the caller, whose address is in no frame yet.
         let space = self.space();
         let length_at = space.end;
-        (space.text[0], space.text[1]) = (self.slot(slot::RBP), self.slot(slot::FRAME));
+        // An address counts as that of the byte before it, as a return address must.
+        let first = if hit.site().is_inner() {
+            self.slot(slot::RIP) + 1
+        } else {
+            read_user(self.slot(slot::FRAME)).unwrap_or(1)
+        };
+        (space.text[0], space.text[1], space.text[2]) = (self.slot(slot::RBP), first, 0);
         space.end += 2;
         repeat::<AddFrame, _>(self.descriptor.user_depth.into(), self);
         let space = self.space();
@@ -235,25 +243,21 @@ fn match_text(job: &Job, fetch: &Fetch) {
         (space.text.iter().zip(wanted).fold(0, |odd, (own, wanted)| odd | (own ^ wanted)) == 0).into();
 }
 
-/// The workspace's text holds the next frame pointer, and where the next return address is.
+/// The workspace's text holds a frame pointer and an address, as a frame does, and then the last frame pointer.
 struct AddFrame;
 
 impl Step<Job> for AddFrame {
     #[inline(always)]
     fn step(job: &Job, _: u32) -> bool {
         let (space, Some(tail)) = (job.space(), job.tail()) else { return false };
-        let [frame, return_at, ..] = space.text;
-        // SAFETY: there is room for any blob. The helper leaves a zero if there is nothing to read.
-        let outcome = unsafe { helper::bpf_probe_read_user(tail.cast(), 8, return_at as _) };
-        if outcome != 0 && return_at != 0 {
-            return false;
-        }
-        space.end += 8;
-        space.text[1] = if frame == 0 { 0 } else { frame + 8 };
-        // SAFETY: it is a word of the workspace.
+        let [frame, address, last_frame, ..] = space.text;
+        // SAFETY: there is room for any blob, and x86-64 does not mind the alignment.
+        unsafe { tail.cast::<u64>().write_volatile(address) };
+        (space.end, space.text[2]) = (space.end + 8, frame);
+        // SAFETY: they are two words of the workspace. The helper leaves zeroes if there is nothing to read.
         let is_read =
-            unsafe { helper::bpf_probe_read_user((&raw mut space.text).cast(), 8, frame as _) } == 0;
+            unsafe { helper::bpf_probe_read_user((&raw mut space.text).cast(), 16, frame as _) } == 0;
         // Frames rise along the stack. Anything else is a register that was not used as a frame pointer.
-        return_at != 0 && (frame == 0 || (is_read && frame > return_at))
+        address != 0 && (frame == 0 || (is_read && frame > last_frame))
     }
 }

@@ -121,7 +121,7 @@ impl Hit {
         self.fill_entry(head, false);
         (head.function, head.depth, head.kind, head.end) =
             (frame.function, head.depth.wrapping_sub(1), kind::EXIT, frame.end);
-        head.probe_ns = self.context().probe_ns.wrapping_sub(frame.probe_mark);
+        head.probe_ns = frame.probe_mark;
     }
 
     /// If the entry is lost then so is the exit, which would have nothing to match.

@@ -25,8 +25,12 @@ impl Step<Hit> for Settle {
         let context = hit.context();
         context.closed_depth = context.closed_depth.wrapping_sub(1);
         let Some(frame) = stack::frame(context, context.closed_depth) else { return false };
-        let probe_ns = context.probe_ns.wrapping_sub(frame.probe_mark);
-        let duration_ns = context.moment.time_ns.wrapping_sub(frame.start_ns).saturating_sub(probe_ns);
+        // From here on the mark is what the probes inside the call have cost.
+        frame.probe_mark = context.probe_ns.wrapping_sub(frame.probe_mark);
+        let duration_ns =
+            context.moment.time_ns.wrapping_sub(frame.start_ns).saturating_sub(frame.probe_mark);
+        // As a reader works it out.
+        let duration_ns = duration_ns.max(context.recorded_ns.wrapping_sub(frame.recorded_mark));
         if frame.has(Frame::FIRED) {
             meter::leave(hit, context.closed_depth, frame.end < end::DISARMED, duration_ns);
         }

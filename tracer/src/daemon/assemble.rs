@@ -294,7 +294,7 @@ impl Assembler {
 
     fn end_process(&mut self, pid: u32, time_ns: u64, end: End, out: &mut impl Consumer) {
         let Some(process) = self.processes.remove(&pid) else { return };
-        self.valuer.spans.abandon(|_, own| own == pid, &self.functions, time_ns, End::Lost, out);
+        self.valuer.spans.abandon(|_, own| own == pid, &self.functions, time_ns, end, out);
         self.valuer.spans.forget_process(pid);
         // Threads end by their own records, which may still be to come.
         for serial in process.contexts {

@@ -55,7 +55,7 @@ impl Plan {
                 })
             };
             let function = &mut planned.function;
-            for item in own.items.iter().filter(|item| *part != SpanPart::During && is_carried(&item.name)) {
+            for item in own.items.iter().filter(|item| part.is_start_or_end() && is_carried(&item.name)) {
                 if function.items.iter().all(|known| known.name != item.name) {
                     function.items.push(item.clone());
                 }

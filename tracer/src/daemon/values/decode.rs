@@ -149,10 +149,11 @@ impl<'a> Record<'a> {
 
     fn blob(&self, slot: u8, is_text: bool, length: Option<u8>) -> Option<Value<'a>> {
         let whole = length.map_or(Some(0), |length| self.word(length))? as i64;
-        if self.word(slot)? == 0 && (length.is_none() || whole != 0) {
-            return Some(Value::Pointer(0));
-        }
         let place = usize::from(slot - self.first_slot);
+        if self.word(slot)? == 0 && (length.is_none() || whole != 0) {
+            // If it is tried again, the pointer itself was what could not be read.
+            return Some(Value::Pointer(0)).filter(|_| !self.stage.fetches[place].has(flag::RETRY));
+        }
         let (bytes, limit) = (self.blobs[place], usize::from(self.stage.fetches[place].limit));
         let (kept, is_cut) = (&bytes[..bytes.len().min(limit)], bytes.len() > limit || whole > limit as i64);
         Some(if is_text { Value::Text(kept, is_cut) } else { Value::Bytes(kept, is_cut) })

@@ -137,7 +137,13 @@ impl Valuer {
         let Some(capture) = &self.captures[number as usize] else { return };
         capture.event.iter().for_each(|rule| self.stamps.see(event, rule));
         for span in &capture.spans {
-            if self.spans.see(event, span, out) {
+            let bars = |caller: &Function| {
+                let mut parts = self.captures[caller.index()].iter().flat_map(|capture| &capture.spans);
+                parts.any(|(own, part, _)| (*own, *part) == (span.0, SpanPart::Barrier))
+            };
+            let is_barred = span.1 == SpanPart::Start
+                && matches!(event, Event::Enter(call) | Event::Point(call) | Event::Exit(call, _) if call.callers().any(bars));
+            if !is_barred && self.spans.see(event, span, out) {
                 tables.function(span.0).calls.add(1);
             }
         }

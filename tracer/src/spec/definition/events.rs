@@ -52,7 +52,15 @@ pub enum SpanPart {
     Start,
     /// It is stamped with the items of the span's start.
     During,
+    /// The span does not begin within a call of it.
+    Barrier,
     End,
+}
+
+impl SpanPart {
+    pub fn is_start_or_end(self) -> bool {
+        matches!(self, Self::Start | Self::End)
+    }
 }
 
 pub struct Events<'a> {
@@ -87,7 +95,7 @@ impl<'a> Events<'a> {
         for event in written {
             match event.get_ref() {
                 own @ schema::Event { probe: Some(probe), start: None, end: None, key: None, .. }
-                    if own.during.is_empty() =>
+                    if own.during.is_empty() && own.not_within.is_empty() =>
                 {
                     events.add_probed(probe, own)?;
                 }
@@ -207,8 +215,9 @@ impl<'a> Events<'a> {
             .map(|part| name_part(part))
             .join(".");
         let span = Arc::new(SpanRule { id, name, key: plain_name(source, key)?, about: part(&event.about)? });
-        let during = event.during.iter().map(|text| (text, SpanPart::During));
-        for (text, part) in [(start, SpanPart::Start), (end, SpanPart::End)].into_iter().chain(during) {
+        let barriers = event.not_within.iter().map(|text| (text, SpanPart::Barrier));
+        let others = event.during.iter().map(|text| (text, SpanPart::During)).chain(barriers);
+        for (text, part) in [(start, SpanPart::Start), (end, SpanPart::End)].into_iter().chain(others) {
             let id = if single_colons(text.get_ref()).next().is_some() {
                 let (component, package) = (event.component.clone(), event.package.clone());
                 self.add_probed(
@@ -218,7 +227,9 @@ impl<'a> Events<'a> {
             } else {
                 self.find(text)?
             };
-            source.read(key, |_| self.check_item(&id, &span.key))?;
+            if part != SpanPart::Barrier {
+                source.read(key, |_| self.check_item(&id, &span.key))?;
+            }
             for (_, rule) in self.probed.iter_mut().filter(|(_, rule)| rule.id == id) {
                 rule.spans.push((Arc::clone(&span), part));
                 if let (SpanPart::End, Some(error)) = (part, &event.error) {

@@ -143,7 +143,7 @@ impl Definition {
         let members = self.sets.get(set).or_else(|| self.sets.get("default").filter(|_| set != "all"));
         let is_member = move |rule: &EventRule| {
             let bounded =
-                rule.spans.iter().filter(|(_, part)| *part != SpanPart::During).map(|(span, _)| &span.id);
+                rule.spans.iter().filter(|(_, part)| part.is_start_or_end()).map(|(span, _)| &span.id);
             members.is_none_or(|members| bounded.chain([&rule.id]).any(|id| members.contains(id)))
         };
         self.probes.iter().filter(move |spec| spec.event.as_deref().is_some_and(is_member))

@@ -62,6 +62,7 @@ pub struct Event {
     pub end: Option<Text>,
     pub key: Option<Text>,
     pub during: Vec<Text>,
+    pub not_within: Vec<Text>,
     pub error: Option<Text>,
     pub when: Option<Text>,
     pub about: Option<Text>,
