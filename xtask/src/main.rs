@@ -8,6 +8,7 @@ mod demo;
 mod exports;
 mod fuzz;
 mod guest;
+mod live;
 mod shell;
 mod soak;
 mod test;

@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::shell::{Run, as_root, cargo, target_dir, workspace};
-use crate::{analysis, apt, bpf, exports, guest};
+use crate::{analysis, apt, bpf, exports, guest, live};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum Stage {
@@ -16,6 +16,7 @@ enum Stage {
     Host,
     Analysis,
     Exports,
+    Live,
     #[value(name = "6.1")]
     Guest61,
     #[value(name = "6.12")]
@@ -57,6 +58,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     if wants(Stage::Exports) {
         exports::test(&setting, &arguments.filters)?;
     }
+    if wants(Stage::Live) {
+        live::test(&setting, &arguments.filters)?;
+    }
     let guests =
         [(Stage::Guest61, "6.1"), (Stage::Guest612, "6.12")].into_iter().filter(|(stage, _)| wants(*stage));
     guest::run_suite(
@@ -80,6 +84,7 @@ fn lint() -> Result<()> {
     cargo("clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings").run()?;
     analysis::lint()?;
     exports::lint()?;
+    live::lint()?;
     let fixtures = workspace().join("tests/fixtures");
     for source in ["safety/panic.rs", "symbols/mangled.rs"] {
         Command::new("rustfmt").arg("--check").arg(fixtures.join(source)).run()?;

@@ -5,6 +5,7 @@ mod callers;
 mod ctl;
 mod definitions;
 mod diff;
+pub mod embed;
 mod emit;
 mod export;
 pub mod fuzzing;
@@ -21,6 +22,7 @@ mod record;
 mod report;
 mod rm;
 mod select;
+mod top;
 mod tree;
 mod values;
 
@@ -58,6 +60,8 @@ enum Verb {
     Ps(ps::Arguments),
     /// Inspect or steer a running collection
     Ctl(ctl::Arguments),
+    /// Watch a running collection
+    Top(top::Arguments),
     /// Describe a trace
     Info(info::Arguments),
     /// Show a trace's calls as a tree
@@ -127,6 +131,7 @@ fn run(words: Vec<OsString>) -> anyhow::Result<ExitCode> {
         Verb::List(arguments) => succeeded(list::run(*arguments)),
         Verb::Ps(arguments) => succeeded(ps::run(&arguments)),
         Verb::Ctl(arguments) => succeeded(ctl::run(arguments)),
+        Verb::Top(arguments) => succeeded(top::run(&arguments)),
         Verb::Info(arguments) => succeeded(info::run(&arguments)),
         Verb::Print(arguments) => succeeded(print::run(&arguments)),
         Verb::Report(arguments) => succeeded(report::run(&arguments)),

@@ -1,0 +1,1 @@
+//! StatsD, services and `top`. It runs as root, on the build machine.

@@ -1,0 +1,1 @@
+//! Recording from a program that embeds the library.

@@ -1,0 +1,8 @@
+//! `tracer top`
+
+#[derive(clap::Args)]
+pub struct Arguments {}
+
+pub fn run(_: &Arguments) -> anyhow::Result<()> {
+    anyhow::bail!("not built yet")
+}
