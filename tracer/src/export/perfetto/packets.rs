@@ -149,8 +149,8 @@ mod tests {
     proptest::proptest! {
         #![proptest_config(crate::seeded(256))]
         #[test]
-        fn a_slice_is_written_as_prost_writes_it(time_ns: u64, r#type in 1..4u32, id in 1..u64::MAX, shift in 0..64, is_named: bool) {
-            let (slice, mut bytes) = (Slice { r#type, name_iid: id * u64::from(is_named), track_uuid: id >> shift | 1 }, Vec::new());
+        fn a_slice_is_written_as_prost_writes_it(time_ns: u64, r#type in 1..4u32, id in 1..u64::MAX, shift in 0..64u32, is_named: bool) {
+            let (slice, mut bytes) = (Slice { r#type, name_iid: id * u64::from(is_named), track_uuid: (id >> shift).max(1) }, Vec::new());
             slice.put(time_ns >> shift, &mut bytes);
             assert_eq!(bytes, Trace { packet: packet_of(time_ns >> shift, slice.event()) }.encode_to_vec());
         }
