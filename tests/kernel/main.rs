@@ -1,4 +1,5 @@
-//! The tracer on a real kernel, as root. It runs on the build machine without `guest`, and in the guests without `host`.
+//! The tracer on a real kernel, as root. It runs on the build machine without `guest`, and in the guests without `host`
+//! and `shipping`.
 
 mod arming;
 mod budget;
@@ -10,6 +11,7 @@ mod metering;
 mod recording;
 mod safety;
 mod scopes;
+mod shipping;
 mod snapshots;
 mod storage;
 mod symbols;

@@ -34,7 +34,7 @@ fn children_are_covered_from_their_first_call() {
     recording.wait();
     sandbox.report("").assert_exact(&[("func", 132)]);
     let events = sandbox.events(&format!("--pid {child}"));
-    let has = |kind: &str, field: &str, value: serde_json::Value| {
+    let has = |kind: &str, field: &str, value: Value| {
         events.iter().any(|event| event["kind"] == kind && event[field] == value)
     };
     assert!(

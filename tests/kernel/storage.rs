@@ -6,7 +6,7 @@ use std::process::Stdio;
 
 use super::*;
 
-fn info(sandbox: &Sandbox, field: &str) -> serde_json::Value {
+fn info(sandbox: &Sandbox, field: &str) -> Value {
     sandbox.json("info")[field].clone()
 }
 

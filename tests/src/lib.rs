@@ -7,7 +7,7 @@ mod trace;
 use std::time::{Duration, Instant};
 
 pub use process::{Finished, Recording, Target};
-pub use sandbox::{NOBODY, Sandbox, fixture};
+pub use sandbox::{NOBODY, Sandbox, binary, fixture};
 pub use trace::{Report, count, tree};
 
 /// Generous, for the emulated guests; a test that passes never waits for it.

@@ -16,6 +16,11 @@ fn from_environment(name: &str) -> PathBuf {
         .into()
 }
 
+/// The tracer under test.
+pub fn binary() -> PathBuf {
+    from_environment("TRACER_TEST_BINARY")
+}
+
 pub fn fixture(name: &str) -> PathBuf {
     from_environment("TRACER_TEST_FIXTURES").join(name)
 }
@@ -63,8 +68,7 @@ impl Sandbox {
 
     /// `line` is split at spaces outside single quotes, and the word `tracer` is the binary under test.
     pub fn command(&self, line: &str) -> Command {
-        let resolve =
-            |word: &str| if word == "tracer" { from_environment("TRACER_TEST_BINARY") } else { word.into() };
+        let resolve = |word: &str| if word == "tracer" { binary() } else { word.into() };
         let pieces = line.split('\'').enumerate();
         let words =
             pieces.flat_map(
@@ -99,7 +103,7 @@ impl Sandbox {
     /// As a user without privileges, who may not be able to reach the binary where it was built.
     pub fn tracer_as(&self, uid: u32, arguments: &str) -> Finished {
         if !self.path("own-tracer").exists() {
-            self.install(&from_environment("TRACER_TEST_BINARY"), "own-tracer");
+            self.install(&binary(), "own-tracer");
         }
         let mut command = self.command(&format!("./own-tracer {arguments}"));
         if rustix::process::geteuid().is_root() {

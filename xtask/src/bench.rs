@@ -3,6 +3,7 @@
 mod analysis;
 mod budget;
 mod calls;
+mod choosing;
 mod exports;
 mod lifecycle;
 mod measure;
@@ -17,8 +18,10 @@ use crate::test::{build_binary, build_fixtures};
 
 type Row = fn(&Rig) -> Result<()>;
 
-const ROWS: [(&str, Row); 10] = [
+const ROWS: [(&str, Row); 12] = [
     ("calls", calls::recorded_calls),
+    ("values", choosing::values_and_chains),
+    ("hotspot", choosing::hotspot),
     ("filtered", calls::filtered_out),
     ("flat-out", calls::flat_out),
     ("budget", budget::sqlite),
@@ -46,7 +49,7 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<()> {
     ensure!(arguments.rounds > 0, "--rounds must be at least 1");
     if !arguments.built {
-        apt::install("the benchmark", &["bpftrace", "uftrace", "libsqlite3-dev", "time"])?;
+        apt::install("the benchmark", &["bpftrace", "uftrace", "linux-perf", "libsqlite3-dev", "time"])?;
         build_binary()?;
         build_fixtures("all")?;
         build_fixtures("bench")?;

@@ -141,7 +141,7 @@ fn pack(
          mkdir -p /proc /sys /dev /tmp\n\
          mount -t proc none /proc; mount -t sysfs none /sys; mount -t devtmpfs none /dev; mount -t tmpfs none /tmp\n\
          mount -t cgroup2 none /sys/fs/cgroup; mount -t tracefs none /sys/kernel/tracing; ifconfig lo up\n\
-         /suite --test-threads=1 --color never --nocapture --skip host:: {} && ! dmesg | grep -E 'BUG:|Oops|WARNING:.* at '\n\
+         /suite --test-threads=1 --color never --nocapture --skip host:: --skip shipping:: {} && ! dmesg | grep -E 'BUG:|Oops|WARNING:.* at '\n\
          echo {VERDICT}$?\n\
          poweroff -f\n",
         filters.join(" ")

@@ -9,6 +9,7 @@ mod exports;
 mod fuzz;
 mod guest;
 mod live;
+mod package;
 mod shell;
 mod soak;
 mod test;
@@ -29,6 +30,8 @@ enum Task {
     Test(test::Arguments),
     /// Trace a small example application, and print the report
     Demo,
+    /// Make a .deb and a tarball
+    Package,
     /// Measure the tracer beside bpftrace and uftrace
     Bench(bench::Arguments),
     /// Record for a long time under churn, and check that nothing leaks
@@ -47,6 +50,11 @@ fn main() -> Result<()> {
         }
         Task::Test(arguments) => test::run(&arguments),
         Task::Demo => demo::run(),
+        Task::Package => {
+            let packages = package::build()?;
+            println!("built {} and {}", packages.deb.display(), packages.tarball.display());
+            Ok(())
+        }
         Task::Bench(arguments) => bench::run(&arguments),
         Task::Soak(arguments) => soak::run(&arguments),
         Task::Fuzz(arguments) => fuzz::run(&arguments),

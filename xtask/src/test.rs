@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::shell::{Run, as_root, cargo, target_dir, workspace};
-use crate::{analysis, apt, bpf, exports, guest, live};
+use crate::{analysis, apt, bpf, exports, guest, live, package};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum Stage {
@@ -48,7 +48,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     if wants(Stage::Host) {
         apt::install(
             "the tests on real programs",
-            &["sqlite3", "bpftrace", "python3", "mount", "util-linux"],
+            &["sqlite3", "bpftrace", "python3", "systemd", "mount", "util-linux"],
         )?;
         setting.as_root("kernel", &[])?.args(["--skip", "guest::"]).args(&arguments.filters).run()?;
     }
@@ -118,7 +118,7 @@ pub fn build_fixtures(target: &str) -> Result<PathBuf> {
     Ok(output)
 }
 
-/// What the suites run against.
+/// What the suites run against. The binary is the one in the .deb.
 pub struct Setting {
     pub binary: PathBuf,
     pub fixtures: PathBuf,
@@ -126,7 +126,10 @@ pub struct Setting {
 
 impl Setting {
     pub fn build() -> Result<Self> {
-        Ok(Self { binary: build_binary()?, fixtures: build_fixtures("all")? })
+        Ok(Self {
+            binary: package::unpack(&package::build()?)?.join("usr/bin/tracer"),
+            fixtures: build_fixtures("all")?,
+        })
     }
 
     pub fn variables(&self) -> [(&'static str, &Path); 2] {

@@ -5,12 +5,14 @@ mod callers;
 mod ctl;
 mod definitions;
 mod diff;
+mod doctor;
 pub mod embed;
 mod emit;
 mod export;
 pub mod fuzzing;
 mod info;
 mod list;
+mod manual;
 mod meter_help;
 mod output;
 mod preview;
@@ -48,7 +50,9 @@ const EXAMPLES: &str = "With options and no command, `record` is meant:
   sudo tracer --probe libfoo:func --filter 'gui.*'
   sudo tracer --probe 'libsqlite3:*' --overhead 2% -- sqlite3 my.db
   sudo tracer ctl filter exclude 'gui.PreferencesForm.*'
-  tracer report";
+  tracer report
+
+`tracer help meter` lists the metering strategies.";
 
 #[derive(Subcommand)]
 enum Verb {
@@ -76,6 +80,12 @@ enum Verb {
     Export(Box<export::Arguments>),
     /// Delete a stopped collection's files or exported rows, and nothing else
     Rm(rm::Arguments),
+    /// Say what this machine supports, and how to mend what it lacks
+    Doctor(doctor::Arguments),
+    /// Print a shell's completion script
+    Completions(manual::Completions),
+    #[command(hide = true)]
+    ManPages(manual::ManPages),
 }
 
 /// A mistake on the command line that clap cannot see. It exits with status 2.
@@ -122,6 +132,8 @@ fn run(words: Vec<OsString>) -> anyhow::Result<ExitCode> {
     if words.get(1..).is_some_and(|topic| topic == ["help", "meter"]) {
         return succeeded(meter_help::print().map_err(Into::into));
     }
+    // Capabilities that were lent to the tracer are not for the commands that it starts.
+    let _ = rustix::thread::clear_ambient_capability_set();
     let cli = parse(words)?;
     if cli.verbose && log::set_logger(&Diagnostics).is_ok() {
         log::set_max_level(log::LevelFilter::Debug);
@@ -138,6 +150,9 @@ fn run(words: Vec<OsString>) -> anyhow::Result<ExitCode> {
         Verb::Analyze(arguments) => analyze::run(&arguments),
         Verb::Diff(arguments) => diff::run(&arguments),
         Verb::Export(arguments) => export::run(&arguments),
+        Verb::Doctor(arguments) => doctor::run(&arguments),
+        Verb::Completions(arguments) => succeeded(manual::completions(&arguments)),
+        Verb::ManPages(arguments) => succeeded(manual::man_pages(&arguments)),
         Verb::Rm(arguments) => succeeded(rm::run(&arguments)),
     }
 }
@@ -193,5 +208,58 @@ mod tests {
     #[test]
     fn the_options_are_consistent() {
         <super::Cli as clap::CommandFactory>::command().debug_assert();
+    }
+
+    /// As a shell splits it, up to the first word that is the shell's own.
+    fn words_of(line: &str) -> Vec<String> {
+        let (mut words, mut quote) = (vec![String::new()], None);
+        for c in line.chars() {
+            match (quote, c) {
+                (None, '#' | '|' | '>' | '&' | ')' | ';') => break,
+                (None, ' ') => words.push(String::new()),
+                (None, '"' | '\'') => quote = Some(c),
+                _ if quote == Some(c) => quote = None,
+                _ => words.last_mut().unwrap().push(c),
+            }
+        }
+        words
+            .into_iter()
+            .filter(|word| !word.is_empty())
+            .map(|word| if word.starts_with('$') { "1".to_owned() } else { word })
+            .collect()
+    }
+
+    /// The kernel suite runs those that need no more than a small server.
+    #[test]
+    fn every_command_in_the_manual_parses() {
+        let top = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+        let pages = std::fs::read_dir(top.join("docs"))
+            .unwrap()
+            .map(|entry| entry.unwrap().path())
+            .chain([top.join("README.md")]);
+        let mut count = 0;
+        for text in pages
+            .filter(|path| path.is_file())
+            .map(|path| std::fs::read_to_string(path).unwrap().replace("\\\n", ""))
+        {
+            let blocks = text
+                .split("```")
+                .skip(1)
+                .step_by(2)
+                .filter(|block| block.starts_with("sh") || block.starts_with("console"));
+            let lines = blocks
+                .flat_map(str::lines)
+                .map(|line| line.trim_start_matches("$ ").trim_start_matches("sudo "));
+            for line in lines.filter(|line| line.starts_with("tracer ")) {
+                let words = super::with_verb(words_of(line).into_iter().map(Into::into).collect());
+                assert_eq!(
+                    <super::Cli as clap::Parser>::try_parse_from(words).err().map(|error| error.to_string()),
+                    None,
+                    "{line}"
+                );
+                count += 1;
+            }
+        }
+        assert!(count > 40, "only {count} were found");
     }
 }

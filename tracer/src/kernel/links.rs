@@ -279,6 +279,22 @@ impl Kernel {
     }
 
     pub fn link_fentry(&mut self, module: Option<&str>, symbol: &str, site: Site) -> Result<Vec<Link>> {
+        let link = |on_return| {
+            let (program, kind) = self.load_fentry(module, symbol, on_return)?;
+            Ok(self.guardian.adopt(
+                sys::link_one(&program, kind, None, site.0).context("the kernel refuses fentry on it")?,
+            ))
+        };
+        halves(site).map(link).collect()
+    }
+
+    /// Returns the program, which is for that function alone, and its attach type.
+    pub(super) fn load_fentry(
+        &mut self,
+        module: Option<&str>,
+        symbol: &str,
+        on_return: bool,
+    ) -> Result<(OwnedFd, u32)> {
         let names = if self.is_rich() { ["rich_fentry", "rich_fexit"] } else { ["fentry", "fexit"] };
         let types = match &mut self.types {
             Some(types) => types,
@@ -288,26 +304,17 @@ impl Kernel {
             || types.function_id(symbol),
             |module| types.with_module(module)?.function_id(symbol),
         );
-        let id = id.context("fentry needs BTF for it, and the kernel has none")?;
-        let module_btf = module.and_then(sys::module_btf);
-        let link = |on_return| {
-            let (name, kind) =
-                if on_return { (names[1], attach_type::FEXIT) } else { (names[0], attach_type::FENTRY) };
-            let target = Some((id, module_btf.as_ref().map(AsFd::as_fd)));
-            let program = self.programs.load(
-                name,
-                &ProgramKind {
-                    program_type: bpf_prog_type::BPF_PROG_TYPE_TRACING as u32,
-                    attach_type: kind,
-                    target,
-                },
-            );
-            let program = program.map_err(|_| anyhow!("the kernel refuses fentry on it"))?;
-            Ok(self.guardian.adopt(
-                sys::link_one(&program, kind, None, site.0).context("the kernel refuses fentry on it")?,
-            ))
+        let (id, module_btf) = (
+            id.context("fentry needs BTF for it, and the kernel has none")?,
+            module.and_then(sys::module_btf),
+        );
+        let kind = ProgramKind {
+            program_type: bpf_prog_type::BPF_PROG_TYPE_TRACING as u32,
+            attach_type: if on_return { attach_type::FEXIT } else { attach_type::FENTRY },
+            target: Some((id, module_btf.as_ref().map(AsFd::as_fd))),
         };
-        halves(site).map(link).collect()
+        let program = self.programs.load(names[usize::from(on_return)], &kind);
+        Ok((program.map_err(|_| anyhow!("the kernel refuses fentry on it"))?, kind.attach_type))
     }
 }
 

@@ -7,12 +7,14 @@ mod programs;
 mod rings;
 mod sys;
 mod tables;
+mod trial;
 
 pub use guardian::{Guardian, Link};
 pub use links::{Attach, Kernel, KernelAttach, UserSite};
 pub use rings::{Alarms, Record, Rings};
 pub use sys::{cpu_time_of, monotonic_ns, wait_for_running_programs};
 pub use tables::Tables;
+pub use trial::Trial;
 
 /// Fails, with the way out, unless this process may load tracing programs.
 pub fn check_privileges() -> anyhow::Result<()> {
@@ -20,7 +22,7 @@ pub fn check_privileges() -> anyhow::Result<()> {
     let held = rustix::thread::capabilities(None)?.effective;
     anyhow::ensure!(
         held.contains(Set::SYS_ADMIN) || held.contains(Set::BPF | Set::PERFMON),
-        "recording needs root, to load its eBPF programs"
+        "recording needs root, or CAP_BPF and CAP_PERFMON, to load its eBPF programs"
     );
     Ok(())
 }

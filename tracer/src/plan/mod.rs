@@ -21,6 +21,7 @@ use tracer_common::site::Site;
 
 use self::capture::{Capture, CaptureOptions, TaskLayout};
 pub use self::explain::{check_selection, check_tests, unmatched};
+pub use self::sites::seccomp_sees_trampoline;
 use crate::model::Function;
 use crate::spec::{MapRule, ProbeSpec};
 use crate::symbols::ObjectFile;

@@ -113,7 +113,7 @@ fn check_trampoline(code: &mut Code, subject: &Subject, reenters: bool) -> Resul
 
 /// From 6.11 the trampoline makes a system call, which only later releases hide from seccomp. A release
 /// that does not give its patch level counts as one of the early ones.
-fn seccomp_sees_trampoline(release: &str) -> bool {
+pub fn seccomp_sees_trampoline(release: &str) -> bool {
     let mut numbers =
         release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse::<u32>().unwrap_or(0));
     matches!([(); 3].map(|()| numbers.next().unwrap_or(0)), [6, 11, _] | [6, 12, ..14] | [6, 13, ..3])

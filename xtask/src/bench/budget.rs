@@ -24,6 +24,11 @@ fn script(rows: u32) -> String {
     )
 }
 
+/// It runs for more than five seconds.
+pub fn long_script() -> String {
+    script(1_300_000)
+}
+
 pub fn copy_sqlite(rig: &Rig) -> Result<()> {
     fs::write(rig.path("short.sql"), script(100))?;
     Ok(fs::copy("/usr/lib/x86_64-linux-gnu/libsqlite3.so.0", rig.path("libsqlite3.so.0")).map(drop)?)
@@ -31,7 +36,7 @@ pub fn copy_sqlite(rig: &Rig) -> Result<()> {
 
 pub fn sqlite(rig: &Rig) -> Result<()> {
     copy_sqlite(rig)?;
-    fs::write(rig.path("long.sql"), script(1_300_000))?;
+    fs::write(rig.path("long.sql"), long_script())?;
     for (threads, budgets) in [(1, &[2, 5, 10][..]), (2, &[5])] {
         let load = format!("./sql long.sql {threads}");
         let traced = budgets.iter().map(|budget| {

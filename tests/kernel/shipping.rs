@@ -1,0 +1,136 @@
+//! What a user installs and reads: the package, its unit, `doctor`, the least privileges, and the manual's commands.
+
+use std::path::{Path, PathBuf};
+
+use super::*;
+
+/// The binary under test is the .deb's, unpacked.
+fn packaged(path: &str) -> PathBuf {
+    binary().ancestors().nth(2).unwrap().join(path)
+}
+
+#[test]
+fn the_package_holds_all_its_parts() {
+    let sandbox = Sandbox::with("");
+    let page = |name: &str| {
+        sandbox
+            .run(&format!("zcat {}", packaged(&format!("share/man/man1/{name}.1.gz")).display()))
+            .succeeded()
+            .stdout
+    };
+    assert_has(&page("tracer"), &[r"tracer\-doctor(1)"]);
+    assert_has(&page("tracer-record"), &[r"\-\-meter"]);
+    let script = format!(
+        "source {}; COMP_WORDS=(tracer doc); COMP_CWORD=1; _tracer tracer doc tracer; echo $COMPREPLY",
+        packaged("share/bash-completion/completions/tracer").display()
+    );
+    assert_eq!(Finished::of(sandbox.command("bash -c").arg(script)).succeeded().stdout, "doctor\n");
+    let listed =
+        sandbox.json(&format!("list --def {}", packaged("share/tracer/definitions/sqlite.toml").display()));
+    assert_eq!(listed, sandbox.json("list --def sqlite"));
+}
+
+#[test]
+fn the_unit_is_sound_and_appends_across_restarts() {
+    let sandbox = Sandbox::for_work();
+    let unit = std::fs::read_to_string(packaged("lib/systemd/system/tracer@.service")).unwrap();
+    let unit = unit.replace("/usr/bin/tracer", binary().to_str().unwrap());
+    sandbox.write("tracer@.service", &unit);
+    assert_eq!(sandbox.run("systemd-analyze verify --man=no ./tracer@shop.service").succeeded().stderr, "");
+
+    let setting =
+        |key: &str| unit.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix('=')).unwrap();
+    let line = setting("ExecStart")
+        .replace("%i", "shop")
+        .replace("/etc/tracer/", "")
+        .replace("/var/lib/tracer/", "");
+    let capabilities = setting("CapabilityBoundingSet").to_lowercase().replace(' ', ",").replace("cap_", "+");
+    sandbox.write("shop.toml", "[product]\nname = 'shop'\n[[event]]\nprobe = './libwork.so:func(n: i64)'\n[options]\nmax-size = '4MiB'");
+    for calls in [3, 4] {
+        // The unit's own mount namespace makes every other process look as if it were in a container.
+        let recording = Recording::start(&mut sandbox.command(&format!(
+            "unshare --mount setpriv --no-new-privs --bounding-set -all,{capabilities} {line}"
+        )));
+        sandbox.run(&format!("./work func,{calls}")).succeeded();
+        recording.signal(Signal::TERM);
+        recording.wait();
+    }
+    sandbox.report("shop").assert_exact(&[("shop._.func", 7)]);
+}
+
+#[test]
+fn doctor_tries_the_kernel_and_names_the_fix() {
+    let sandbox = Sandbox::with("");
+    let found = sandbox.json("doctor");
+    let check =
+        |name: &str| found["checks"].as_array().unwrap().iter().find(|check| check["name"] == name).unwrap();
+    assert_eq!([&found["can_record"], &check("values")["status"]], [&json!(true), &json!("ok")]);
+    assert_has(check("probe cost")["detail"].as_str().unwrap(), &["us a recorded call"]);
+    let unprivileged = sandbox.tracer_as(NOBODY, "doctor").failed(1, &[]);
+    assert_has(&unprivileged.stdout, &["FAILED   privileges", "fix: sudo tracer doctor"]);
+}
+
+#[test]
+fn two_capabilities_suffice_and_the_command_gets_neither() {
+    let sandbox = Sandbox::for_work();
+    sandbox.install(&binary(), "own-tracer");
+    std::os::unix::fs::chown(sandbox.path(""), Some(NOBODY), None).unwrap();
+    let with = |capabilities: &str, arguments: &str| {
+        let user = format!(
+            "--reuid {NOBODY} --regid {NOBODY} --clear-groups --inh-caps {capabilities} --ambient-caps {capabilities}"
+        );
+        sandbox.run(&format!(
+            "setpriv {user} ./own-tracer --ring-size 256K --probe ./libwork.so:func(n:i64) {arguments}"
+        ))
+    };
+    with("+bpf,+perfmon", "-- ./work func,5").succeeded();
+    sandbox.report("").assert_exact(&[("func", 5)]);
+    assert_has(
+        &with("+bpf,+perfmon", "-- grep CapEff /proc/self/status").succeeded().stdout,
+        &["0000000000000000"],
+    );
+    for one in ["+bpf", "+perfmon"] {
+        with(one, "-- ./work func,5").failed(1, &["needs root"]);
+    }
+}
+
+/// A `toml` block is written to the file that its first line names, and an `sh` block is run. A `console` block
+/// is run too, and its output must have the pieces that lie between the `...` on its other lines.
+#[test]
+fn the_manuals_commands_run() {
+    for page in ["recipes", "values", "definitions", "metering"] {
+        let sandbox = Sandbox::with("myserver");
+        sandbox.install(&binary(), "bin/tracer");
+        sandbox.write("myserver.conf", "");
+        let server = sandbox.start("./myserver");
+        let text =
+            std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../docs/{page}.md")))
+                .unwrap();
+        let mut runs = 0;
+        for (kind, block) in text.split("```").skip(1).step_by(2).filter_map(|block| block.split_once('\n')) {
+            let (commands, shown): (Vec<&str>, Vec<&str>) =
+                block.lines().partition(|line| kind == "sh" || line.starts_with("$ "));
+            if kind == "toml" {
+                sandbox.write(block.lines().next().unwrap().trim_start_matches("# "), block);
+            }
+            if !["sh", "console"].contains(&kind) {
+                continue;
+            }
+            let script: Vec<&str> = commands.iter().map(|line| line.trim_start_matches("$ ")).collect();
+            let prelude =
+                format!("PATH=$PWD/bin:$PATH; sudo() {{ \"$@\"; }}; pidof() {{ echo {}; }}", server.pid());
+            let finished =
+                Finished::of(sandbox.command("bash -ec").arg(format!("{prelude}\n{}", script.join("\n"))));
+            if !finished.status.success() {
+                sandbox.tracer("ctl stop");
+            }
+            let printed = finished.succeeded().stdout;
+            assert_has(
+                &printed,
+                &shown.iter().flat_map(|line| line.split("...")).map(str::trim).collect::<Vec<_>>(),
+            );
+            runs += 1;
+        }
+        assert!(runs > 0 && sandbox.json("ps")["collections"] == json!([]), "{page}");
+    }
+}
