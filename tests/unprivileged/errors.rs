@@ -12,6 +12,41 @@ fn recording_without_root() {
 }
 
 #[test]
+fn values_tests_and_chains_that_cannot_work() {
+    let sandbox = Sandbox::with("values-O2 libwork.so server");
+    for (arguments, status, pieces) in [
+        ("list --probe ./values-O2:handle(req->lem)", 1, &["no field `lem`", "did you mean `len`"][..]),
+        ("list --probe ./values-O2:handle(rek->len)", 1, &["no argument `rek`", "did you mean `req`"]),
+        ("list --probe ./libwork.so:func(req->len)", 1, &["no debug info", "`req->8: u32`"]),
+        ("list --probe ./libwork.so:func(a:str[2048],b:str[2048])", 1, &["the limit is 4096", "str[64]"]),
+        (
+            "list --probe ./libwork.so:func(a:i8) --when b>1",
+            1,
+            &["no probed function has", "the items are: a"],
+        ),
+        ("list --probe ./values-O2:mixed --when colour==BLEU", 1, &["did you mean `BLUE`"]),
+        ("list --probe usdt:./server:shop:ordre", 1, &["did you mean `shop:order`"]),
+        ("list --probe usdt:./libwork.so:*", 1, &["has no USDT probes"]),
+        ("list --def sqlit", 1, &["did you mean `sqlite`"]),
+        ("list --def sqlite --event-set statments", 2, &["did you mean `statements`"]),
+        ("--probe a:b --meter hotpsot", 2, &["did you mean `hotspot`"]),
+        ("--probe a:b --meter auto-tune:match=a,target=1ms", 2, &["add --meter hotspot"]),
+    ] {
+        sandbox.tracer(arguments).failed(status, pieces);
+    }
+    for (options, pieces) in [
+        ("max-sise = '1M'", &["my.toml:4:1: no option `max-sise`", "did you mean `max-size`"][..]),
+        ("max_size = 'lots'", &["my.toml:4:12: ", "such as 64MiB"]),
+        ("args = 'yes'", &["my.toml:4:8: ", "true or false"]),
+    ] {
+        sandbox.write("my.toml", format!("[product]\nname = 'my'\n[options]\n{options}"));
+        sandbox.tracer("list --def my.toml").failed(1, pieces);
+    }
+    assert_has(&sandbox.tracer("help meter").succeeded().stdout, &["hotspot:total=10us,self=2us"]);
+    assert_has(&sandbox.tracer("record --help").succeeded().stdout, &["tracer help meter"]);
+}
+
+#[test]
 fn names_that_lead_nowhere() {
     let sandbox = Sandbox::with("libwork.so shapes-pie shapes-dynsym");
     for (arguments, pieces) in [

@@ -56,3 +56,19 @@ fn naming_options() {
         &["gui.MainForm.func", "filtered out", "2 functions selected, 1 filtered out"],
     );
 }
+
+#[test]
+fn an_emitted_definition_lists_the_same() {
+    let sandbox = Sandbox::with("myserver server");
+    let probes =
+        "--probe ./myserver:http::* --probe ./myserver:query(sql:str)->errno --probe usdt:./server:* --args";
+    sandbox.write("emitted.toml", sandbox.tracer(&format!("list {probes} --emit-def")).succeeded().stdout);
+    let [typed, defined] = [probes, "--def emitted.toml"].map(|arguments| {
+        let listed = sandbox.json(&format!("list {arguments}"));
+        let functions = listed["functions"].as_array().unwrap().iter();
+        functions
+            .map(|function| ["name", "items", "sites", "error_rule"].map(|field| function[field].clone()))
+            .collect::<Vec<_>>()
+    });
+    assert_eq!((typed.len(), &typed), (6, &defined));
+}

@@ -23,7 +23,7 @@ fn contains(actual: &serde_json::Value, expected: &serde_json::Value) -> bool {
 }
 
 #[test]
-fn the_golden_trace_of_version_1() {
+fn the_golden_traces_of_version_1() {
     let sandbox = Sandbox::with("");
     let parse = |text: &str| {
         text.lines()
@@ -31,15 +31,49 @@ fn the_golden_trace_of_version_1() {
             .collect::<Vec<serde_json::Value>>()
             .into()
     };
-    for verb in ["info", "print", "report"] {
-        let printed = sandbox.tracer(&format!("{verb} --json {}", golden("v1").display())).succeeded();
-        let expected = std::fs::read_to_string(golden(&format!("v1.{verb}.json"))).unwrap();
+    for (trace, verb) in ["v1", "v1-values"]
+        .into_iter()
+        .flat_map(|trace| ["info", "print", "report"].map(|verb| (trace, verb)))
+    {
+        let printed = sandbox.tracer(&format!("{verb} --json {}", golden(trace).display())).succeeded();
+        let expected = std::fs::read_to_string(golden(&format!("{trace}.{verb}.json"))).unwrap();
         assert!(
             contains(&parse(&printed.stdout), &parse(&expected)) && printed.stderr.is_empty(),
             "{verb}: {}",
             printed.stdout
         );
     }
+}
+
+#[test]
+fn the_golden_definition_still_means_the_same() {
+    let sandbox = Sandbox::with("myserver");
+    let listed = sandbox.json(&format!("list --def {} --event-set all", golden("v1.toml").display()));
+    let described = |function: &serde_json::Value| {
+        let items = function["items"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|item| format!("{}:{}", item["name"], item["kind"]));
+        format!(
+            "{}({}) {} {}",
+            function["name"],
+            items.take(3).collect::<Vec<_>>().join(" "),
+            function["error_rule"],
+            function["when"]
+        )
+        .replace('"', "")
+    };
+    let described: Vec<_> = listed["functions"].as_array().unwrap().iter().map(described).collect();
+    assert_eq!(
+        described,
+        [
+            "shop._.lookup(sql:text id:signed ret:named) ret != 0 null",
+            "shop._.request(id:signed path:text ret:named) ret >= FAILED null",
+            "store.sql.query(sql:text id:signed ret:named) ret != 0 null",
+            "web.text.parse(path:text ret:signed) ret < 0 duration > 0",
+        ]
+    );
 }
 
 #[test]

@@ -63,7 +63,7 @@ enum Verb {
     /// List the running collections
     Ps(ps::Arguments),
     /// Inspect or steer a running collection
-    Ctl(ctl::Arguments),
+    Ctl(Box<ctl::Arguments>),
     /// Watch a running collection
     Top(top::Arguments),
     /// Describe a trace
@@ -142,7 +142,7 @@ fn run(words: Vec<OsString>) -> anyhow::Result<ExitCode> {
         Verb::Record(arguments) => record::run(*arguments),
         Verb::List(arguments) => succeeded(list::run(*arguments)),
         Verb::Ps(arguments) => succeeded(ps::run(&arguments)),
-        Verb::Ctl(arguments) => succeeded(ctl::run(arguments)),
+        Verb::Ctl(arguments) => succeeded(ctl::run(*arguments)),
         Verb::Top(arguments) => succeeded(top::run(&arguments)),
         Verb::Info(arguments) => succeeded(info::run(&arguments)),
         Verb::Print(arguments) => succeeded(print::run(&arguments)),

@@ -313,7 +313,7 @@ impl Collection {
                 .capture
                 .set(descriptor.map_or(0, |descriptor| self.descriptors[&descriptor]));
         }
-        if self.arming.kernel.is_rich() || !(has_chain || !self.descriptors.is_empty()) {
+        if self.arming.kernel.is_rich() || (!has_chain && self.descriptors.is_empty()) {
             return Ok(());
         }
         self.arming.kernel.enrich()?;

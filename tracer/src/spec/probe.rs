@@ -84,7 +84,7 @@ impl ProbeSpec {
         format!("{}{object}{}", &self.text[..at], &self.text[at + self.object.len()..])
     }
 
-    pub fn as_event(self, rule: EventRule) -> Self {
+    pub fn with_event(self, rule: EventRule) -> Self {
         Self { event: Some(Arc::new(rule)), ..self }
     }
 

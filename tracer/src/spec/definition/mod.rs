@@ -129,7 +129,7 @@ impl Definition {
             })
         };
         let options = file.options.iter().map(option).collect::<Result<_>>()?;
-        let probes = events.probed.into_iter().map(|(spec, rule)| spec.as_event(rule)).collect();
+        let probes = events.probed.into_iter().map(|(spec, rule)| spec.with_event(rule)).collect();
         let product = Product { name, version: version.concat().join("."), metrics };
         Ok(Self { source, product, rules, options, probes, sets })
     }

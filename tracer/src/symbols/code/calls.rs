@@ -54,9 +54,7 @@ impl<'a> Code<'a> {
                 let resumes_at =
                     next.filter(|_| !is_tail_call).and_then(|next| super::instruction::spot(self.elf, &next));
                 // A call as the first instruction is the compiler's, for a profiler.
-                if (is_tail_call || branch.kind == BranchKind::Call)
-                    && (is_tail_call || spot.address != address)
-                {
+                if is_tail_call || (branch.kind == BranchKind::Call && spot.address != address) {
                     sites.push(CallSite { spot, callee, is_tail_call, resumes_at, is_last: next.is_none() });
                 }
             }

@@ -22,9 +22,12 @@ const REGISTERS: [u8; 16] = {
     [RAX, RDX, RCX, RBX, RSI, RDI, RBP, RSP, R8, R9, R10, R11, R12, R13, R14, R15]
 };
 
+/// Where it starts, its header, and the rest once that is needed.
+type LazyUnit<'data> = (TypeId, UnitHeader<Reader<'data>>, OnceCell<Option<gimli::Unit<Reader<'data>>>>);
+
 pub struct DwarfTypes<'data> {
     dwarf: gimli::Dwarf<Reader<'data>>,
-    units: Vec<(TypeId, UnitHeader<Reader<'data>>, OnceCell<Option<gimli::Unit<Reader<'data>>>>)>,
+    units: Vec<LazyUnit<'data>>,
     /// By address.
     functions: HashMap<u64, TypeId>,
     /// The records that have members, by name, for those units that only declare them.
