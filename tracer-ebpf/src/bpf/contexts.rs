@@ -33,9 +33,8 @@ pub fn find_or_create(settings: &Settings, key: &ContextKey) -> Option<&'static 
 #[inline(never)]
 fn create(settings: &Settings, key: &ContextKey) {
     let Some(blank) = blank::<Context>() else { return };
-    if let Err(error) = CONTEXTS.insert(key, blank, BPF_NOEXIST.into()) {
-        aya_log_ebpf::debug!((), "no room for a context: error {}", error);
-    }
+    // A failure is counted as loss. To log it here would more than double the verifier's work.
+    let _ = CONTEXTS.insert(key, blank, BPF_NOEXIST.into());
     if let Some(context) = find(key) {
         context.key = *key;
         context.serial = settings.contexts_made.add(1) as u32 + 1;

@@ -75,6 +75,7 @@ fn sched_process_exec(program: RawTracePointContext) {
     let Some((settings, pid, membership::MEMBER | membership::AWAITING_EXEC)) = current() else { return };
     // SAFETY: map values stay allocated until the program ends.
     PROCESSES.get_ptr_mut(pid).inspect(|&known| unsafe { *known = membership::MEMBER });
+    aya_log_ebpf::debug!(&program, "process {} runs a new program", pid);
     // A thread that calls `exec` takes over its leader's id.
     let key = ContextKey { tid: program.arg(1), ..thread_key() };
     let record = news(settings, Task::current(), &key, kind::EXEC, 0);

@@ -16,7 +16,8 @@ pub struct Trial {
 
 impl Trial {
     pub fn run(guardian: Guardian, ring_size: usize) -> Result<Self> {
-        let (mut kernel, mut rings, _) = Kernel::load(guardian, 1, ring_size)?;
+        // The programs refer to the alarms by descriptor, so those must stay open.
+        let (mut kernel, mut rings, _alarms) = Kernel::load(guardian, 1, ring_size)?;
         drop(kernel.calibrate(Attach::Auto, &mut rings)?);
         Ok(Self {
             attach: kernel.attach,
