@@ -1,7 +1,7 @@
 //! What a call says: its outcome, what it was about, and what its name suggests.
 
 use super::Coverage;
-use crate::model::{Call, Event, Role, Value};
+use crate::model::{Call, Event, ItemKind, Role, Value};
 
 const MAX_LENGTH: usize = 120;
 
@@ -33,7 +33,7 @@ pub fn call_of<'a>(event: &'a Event) -> Option<&'a Call<'a>> {
 /// What a call was about: its first string, such as a path or a query.
 #[inline]
 pub fn subject<'a>(call: &Call<'a>) -> Option<&'a [u8]> {
-    if call.values.is_empty() {
+    if call.function.items.iter().all(|item| item.kind != ItemKind::Text) {
         return None;
     }
     let text =

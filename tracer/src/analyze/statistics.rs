@@ -89,6 +89,8 @@ impl Consumer for Statistics {
             | Event::Reminder(_, Note::Disabled { name, strategy }) => {
                 self.disablers.insert(name.clone(), strategy.clone());
             }
+            Event::Note(_, Note::ThreadName { tid, name, .. })
+            | Event::Reminder(_, Note::ThreadName { tid, name, .. }) => self.rename(*tid, name),
             Event::Exit(call, exit) if exit.end.is_seen() => self.time(call, exit),
             Event::Tally(_, function, tally) => self.member(function).tally = *tally,
             Event::Note(_, Note::Gap { cause: GapCause::Unarmed, .. }) => self.has_blind_spans = true,
@@ -180,10 +182,16 @@ impl Statistics {
         }
         let row = self.row(key, call.function);
         let symbol = &mut self.sums[row].row.symbol;
-        if self.by == Attribute::Thread || (is_local && (symbol.is_empty() || call.tid == call.context.pid)) {
+        if is_local && symbol.is_empty() {
             symbol.clone_from(&call.context.name);
         }
         Some(row)
+    }
+
+    fn rename(&mut self, tid: u32, name: &str) {
+        if let Some(&row) = self.rows_by_name.get(&(tid.to_string(), String::new(), self.host.clone())) {
+            name.clone_into(&mut self.sums[row].row.symbol);
+        }
     }
 
     /// The time that a call adds to its row's total: none if a call around it holds that time already.

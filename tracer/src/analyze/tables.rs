@@ -1,19 +1,19 @@
 //! The tables that analyzers keep. None grows with the number of events.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, Hash};
 
 use hdrhistogram::Histogram;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::model::{Call, Function};
 
 const MAX_CONTEXTS: usize = 1 << 14;
 
 /// The same in every trace and every run.
+#[inline]
 pub fn fingerprint(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
+    // The seed keeps a value of all zeros from hashing to 0, which stands for none.
+    FxBuildHasher.hash_one((0x9e37_79b9_u64, value))
 }
 
 /// An entry for each function of one trace.
@@ -28,10 +28,16 @@ impl<T> Default for ByFunction<T> {
 impl<T> ByFunction<T> {
     #[inline]
     pub fn entry_or(&mut self, function: &Function, new: impl FnOnce() -> T) -> &mut T {
-        if self.0.len() <= function.index() {
-            self.0.resize_with(function.index() + 1, || None);
+        if self.get(function.index as usize).is_none() {
+            self.add(function, new());
         }
-        &mut self.0[function.index()].get_or_insert_with(|| Box::new((function.clone(), new()))).1
+        self.get_mut(function.index as usize).expect("it was just added")
+    }
+
+    #[cold]
+    fn add(&mut self, function: &Function, entry: T) {
+        self.0.resize_with(self.0.len().max(function.index() + 1), || None);
+        self.0[function.index()] = Some(Box::new((function.clone(), entry)));
     }
 
     #[inline]
@@ -42,10 +48,12 @@ impl<T> ByFunction<T> {
         self.entry_or(function, T::default)
     }
 
+    #[inline]
     pub fn get(&self, index: usize) -> Option<&(Function, T)> {
         self.0.get(index)?.as_deref()
     }
 
+    #[inline]
     pub fn get_mut(&mut self, index: usize) -> Option<&mut T> {
         self.0.get_mut(index)?.as_mut().map(|entry| &mut entry.1)
     }

@@ -18,7 +18,7 @@ use super::reading::{Focus, Layout, Sections, Selection, Sieve, Traces, Window};
 use super::tree::Tree;
 use crate::analyze::message::call_of;
 use crate::analyze::view::{Attribute, Moment};
-use crate::model::Event;
+use crate::model::{Event, Note};
 use crate::store::Trace;
 use crate::text::warn;
 
@@ -137,6 +137,14 @@ impl<W: Write> Printer<'_, W> {
                 true => json::write_other(&mut self.out, section.from_ns, line)?,
                 false => self.tree.aside(&mut self.out, section.from_ns, &section.title())?,
             }
+        }
+        if let (
+            Some(groups),
+            Event::Note(_, Note::ThreadName { tid, name, .. })
+            | Event::Reminder(_, Note::ThreadName { tid, name, .. }),
+        ) = (&mut self.groups, event)
+        {
+            groups.rename(*tid, name);
         }
         match &mut self.groups {
             _ if self.is_json => json::write_event(&mut self.out, event),

@@ -18,15 +18,18 @@ struct Siblings {
     recent: [u32; LONGEST],
     count: usize,
     period: usize,
-    /// How many calls in a row have been the same as one period earlier.
+    /// How many calls of the current period have been the same as one period earlier.
     matched: usize,
+    /// How many whole periods in a row have been.
+    repeats: u64,
     /// The block's place among those known, once it has repeated.
     block: Option<usize>,
 }
 
 impl Siblings {
+    #[inline]
     fn back(&self, distance: usize) -> Option<u32> {
-        (1..=self.count).contains(&distance).then(|| self.recent[(self.count - distance) % LONGEST])
+        (distance > 0 && distance <= self.count).then(|| self.recent[(self.count - distance) % LONGEST])
     }
 
     /// Returns how often the block has now come in a row, if this call completes a repeat.
@@ -35,13 +38,17 @@ impl Siblings {
         if self.back(self.period) == Some(function) {
             self.matched += 1;
         } else {
-            self.period = (1..=LONGEST).find(|&distance| self.back(distance) == Some(function)).unwrap_or(0);
-            (self.matched, self.block) = (1, None);
+            self.period = (1..self.count.min(LONGEST) + 1)
+                .find(|&distance| self.back(distance) == Some(function))
+                .unwrap_or(0);
+            (self.matched, self.repeats, self.block) = (1, 0, None);
         }
         self.recent[self.count % LONGEST] = function;
         self.count += 1;
-        (self.period > 0 && self.matched.is_multiple_of(self.period))
-            .then(|| (self.matched / self.period + 1) as u64)
+        (self.matched == self.period).then(|| {
+            (self.matched, self.repeats) = (0, self.repeats + 1);
+            self.repeats + 1
+        })
     }
 
     /// The last period's functions.
@@ -80,7 +87,10 @@ impl Blocks {
             [name] => format!("{name} is called"),
             _ => format!("The sequence {} comes", some_of(&names, 4)),
         };
-        let summary = format!("{what} up to {most} times in a row, and repeats {repeats} times in all.");
+        let summary = match repeats == most {
+            true => format!("{what} {most} times in a row."),
+            false => format!("{what} {repeats} times, up to {most} in a row."),
+        };
         Some(Finding::new("characteristic-block", 11, summary).about(*names.first()?).at(block.place))
     }
 }

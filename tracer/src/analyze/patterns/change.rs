@@ -1,5 +1,7 @@
 //! `message-change`: a recurring call's result changes, and stays changed.
 
+use std::borrow::Cow;
+
 use rustc_hash::FxHashMap;
 
 use super::{Thresholds, best};
@@ -16,11 +18,14 @@ const MAX_CHANGES: u64 = 3;
 /// A function's first few calls are news.
 const RARE_CALLS: u64 = 3;
 
+/// The key of a run of calls that did not fail.
+const SUCCESS: u64 = 0;
+
 /// Calls in a row with one result.
 #[derive(Clone, Default)]
 struct Run {
     key: u64,
-    text: String,
+    text: Cow<'static, str>,
     first: Place,
     last_ns: u64,
     length: u64,
@@ -35,11 +40,17 @@ struct Runs {
 
 impl Runs {
     #[inline]
-    fn add(&mut self, key: u64, place: Place, text: impl FnOnce() -> String) {
+    fn add(&mut self, key: u64, place: Place, text: impl FnOnce() -> Cow<'static, str>) {
         if self.now.length == 0 || self.now.key != key {
             self.changes += u64::from(self.now.length > 0);
-            self.before =
-                std::mem::replace(&mut self.now, Run { key, text: text(), first: place, ..Run::default() });
+            self.before = std::mem::replace(
+                &mut self.now,
+                Run { key, text: "has another result".into(), first: place, ..Run::default() },
+            );
+        }
+        // Most runs are too short to be of interest, so the text is made only for those that go on.
+        if self.now.length == 1 || key == SUCCESS {
+            self.now.text = text();
         }
         (self.now.length, self.now.last_ns) = (self.now.length + 1, place.time_ns);
     }
@@ -87,14 +98,15 @@ impl Changes {
             || Recurring { name: call.function.name.clone(), label: label(call), ..Recurring::default() };
         let own = self.recurring.entry(key).or_insert_with(new);
         (own.calls, own.errors) = (own.calls + 1, own.errors + u64::from(error.is_some()));
-        let text = || error.map_or("succeeds".to_owned(), |code| format!("fails with {code}"));
-        own.outcomes.add(error.map_or(0, fingerprint), place, text);
+        let text = || error.map_or(Cow::from("succeeds"), |code| format!("fails with {code}").into());
+        own.outcomes.add(error.map_or(SUCCESS, fingerprint), place, text);
         if own.values.changes <= MAX_CHANGES
             && let Some(value) =
                 call.ret().filter(|value| !matches!(value, Value::Pointer(1..) | Value::Missing(_)))
         {
-            own.values
-                .add(fingerprint(value), place, || format!("returns {}", shortened(&value.to_string())));
+            own.values.add(fingerprint(value), place, || {
+                format!("returns {}", shortened(&value.to_string())).into()
+            });
         }
     }
 
@@ -102,7 +114,7 @@ impl Changes {
     fn change<'a>(&self, own: &'a Recurring) -> Option<(&'a Runs, u8)> {
         let (outcomes, values, least) = (&own.outcomes, &own.values, self.thresholds.repeats());
         let (length, earlier) = (outcomes.now.length, own.calls - outcomes.now.length);
-        if outcomes.now.key != 0 && length >= least && earlier >= least {
+        if outcomes.now.key != SUCCESS && length >= least && earlier >= least {
             // Errors that came and went before make a last run of them less of a surprise.
             let is_lasting = chance::all_on_one_side(length, own.errors, own.calls - own.errors) < 1e-9;
             return (outcomes.changes == 1 || is_lasting).then_some((outcomes, 65));

@@ -110,7 +110,9 @@ impl Analyzer for Inactivity {
             Event::Enter(call) | Event::Point(call) | Event::Exit(call, _) | Event::Open(call, _) => {
                 let place = Place::of(call, event.time_ns());
                 self.functions.entry(call.function).beat(place);
-                self.processes.get_mut(&place.pid).into_iter().for_each(|process| process.pulse.beat(place));
+                if let Some(process) = self.processes.get_mut(&place.pid) {
+                    process.pulse.beat(place);
+                }
             }
             Event::Note(_, Note::Process { pid, name, .. })
             | Event::Reminder(_, Note::Process { pid, name, .. })

@@ -12,6 +12,8 @@ const SLICES: usize = 32;
 const COMPONENTS: usize = 16;
 const MAX_REGIONS: usize = 6;
 const LEAST_CALLS: u64 = 100;
+/// At a finer grain, the rate is the scheduler's doing.
+const LEAST_SLICE_NS: u64 = 10_000_000;
 /// Neighbours are one region unless their rates differ by this factor, or half of their mix differs.
 const STEP: f64 = 1.8;
 
@@ -75,7 +77,7 @@ pub struct Regions {
 }
 
 fn slice_ns(coverage: &Coverage) -> u64 {
-    coverage.length_ns() / SLICES as u64 + 1
+    (coverage.length_ns() / SLICES as u64 + 1).max(LEAST_SLICE_NS)
 }
 
 fn start_of(slice: usize, coverage: &Coverage) -> u64 {
@@ -117,14 +119,8 @@ impl Regions {
         let mix = name
             .map(|name| format!(", {}% of them in {name}", calls * 100 / region.total()))
             .unwrap_or_default();
-        let (offset, length) =
-            (start_ns.saturating_sub(coverage.summary.start_ns), slice_ns(coverage) * region.slices as u64);
-        let summary = format!(
-            "From +{}, for {}: {} calls a second{mix}.",
-            duration(offset),
-            duration(length),
-            rate(region, coverage)
-        );
+        let length = duration(slice_ns(coverage) * region.slices as u64);
+        let summary = format!("A stretch of {length} with {} calls a second{mix}.", rate(region, coverage));
         Finding {
             name: name.cloned(),
             ..Finding::new("activity-region", 10, summary).at(Place::moment(start_ns))

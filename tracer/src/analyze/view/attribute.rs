@@ -134,7 +134,8 @@ impl FromStr for Test {
 }
 
 impl Test {
-    pub fn passes(&self, call: &Call, host: &str) -> bool {
+    /// `thread` is the name of the call's thread.
+    pub fn passes(&self, call: &Call, host: &str, thread: &str) -> bool {
         let Some(text) = self.attribute.of(call, host) else { return false };
         let number = match &self.attribute {
             Attribute::Item(name) => call.get(name).and_then(Value::number),
@@ -147,7 +148,7 @@ impl Test {
         let is_equal =
             |text: &str| text == self.text || self.glob.as_ref().is_some_and(|glob| glob.is_match(text));
         let has_other_name = match self.attribute {
-            Attribute::Thread => is_equal(&call.context.name),
+            Attribute::Thread => is_equal(thread),
             Attribute::Function => text.rsplit('.').next().is_some_and(is_equal),
             Attribute::Error => text.eq_ignore_ascii_case(&self.text),
             _ => false,

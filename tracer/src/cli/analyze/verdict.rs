@@ -16,6 +16,7 @@ use crate::text::{counted, duration, escape, say};
 /// A screenful.
 const SHOWN_ANOMALIES: usize = 5;
 const SHOWN_NOTES: usize = 6;
+const SHOWN_OF_A_KIND: usize = 3;
 const WIDTH: usize = 110;
 const FAILED: u8 = 3;
 
@@ -121,16 +122,15 @@ impl Verdict {
             screen.in_full(&format!("{}. ", index + 1), cited)?;
         }
         // What the user asked for is always shown.
-        let asked = notes
-            .iter()
-            .filter(|cited| ["basic-facts", "time-delta"].contains(&cited.finding.pattern))
-            .count();
-        let shown_notes = if self.is_judged {
-            limit(asked + SHOWN_NOTES - anomalies.len().min(SHOWN_ANOMALIES - 2))
-        } else {
-            limit(0)
-        };
-        for (index, cited) in notes.iter().take(shown_notes).enumerate() {
+        let is_asked = |cited: &Cited| ["basic-facts", "time-delta"].contains(&cited.finding.pattern);
+        let room = if self.is_judged { SHOWN_NOTES - anomalies.len().min(SHOWN_NOTES / 2) } else { 0 };
+        let kinds = notes.chunk_by(|one, other| one.finding.weight == other.finding.weight);
+        let varied = kinds
+            .filter(|kind| !is_asked(&kind[0]))
+            .flat_map(|kind| kind.iter().take(limit(SHOWN_OF_A_KIND)));
+        let shown: Vec<_> =
+            notes.iter().filter(|cited| is_asked(cited)).chain(varied.take(limit(room))).collect();
+        for (index, cited) in shown.iter().enumerate() {
             if index == 0 {
                 screen.title("For the record:")?;
             }
@@ -143,8 +143,7 @@ impl Verdict {
                 if is_full(cited) { screen.in_full("-  ", cited) } else { screen.in_brief(cited) }
             })?;
         }
-        let hidden =
-            anomalies.len().saturating_sub(limit(SHOWN_ANOMALIES)) + notes.len().saturating_sub(shown_notes);
+        let hidden = anomalies.len().saturating_sub(limit(SHOWN_ANOMALIES)) + notes.len() - shown.len();
         let more = (hidden > 0 && self.is_judged)
             .then(|| format!("--all shows {}.", counted(hidden, "more finding")));
         for (index, remark) in

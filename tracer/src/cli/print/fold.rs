@@ -2,6 +2,7 @@
 
 use std::io;
 
+use crate::analyze::message::{subject, without_ids};
 use crate::analyze::tables::fingerprint;
 use crate::cli::reading::Sieve;
 use crate::cli::tree::Tree;
@@ -13,7 +14,8 @@ const LONGEST: usize = 32;
 
 /// A finished call, or a block of them that has repeated.
 struct Item {
-    /// The same for calls of one function that end alike and make the same calls, however often those repeat.
+    /// The same for calls of one function about one subject that end alike and make the same calls, however often
+    /// those repeat.
     shape: u64,
     /// Where its text starts.
     offset: usize,
@@ -124,7 +126,13 @@ impl Folder {
             self.outermost = Level::default();
             return Ok(());
         };
-        let shape = fingerprint((call.function.index(), end, call.error(), inner.shape()));
+        let shape = fingerprint((
+            call.function.index(),
+            end,
+            call.error(),
+            subject(call).map(without_ids),
+            inner.shape(),
+        ));
         let level = self.open.last_mut().unwrap_or(&mut self.outermost);
         level.items.push(Item { shape, offset: inner.offset, start_ns: call.start_ns, repeat: None });
         let Some(repeat) = level.fold() else { return Ok(()) };

@@ -37,6 +37,12 @@ impl<'a> Groups<'a> {
         Self { by, host, folds, background, groups: Vec::new(), places: HashMap::new(), bytes: 0 }
     }
 
+    pub fn rename(&mut self, tid: u32, name: &str) {
+        if let Some(&place) = self.places.get(&tid.to_string()).filter(|_| self.by == Attribute::Thread) {
+            self.groups[place].title = format!("thread {tid} ({name})");
+        }
+    }
+
     pub fn add(&mut self, out: &mut impl Write, event: &Event, sieve: &mut Sieve) -> io::Result<()> {
         let Some(call) = call_of(event) else { return Ok(()) };
         let value = self.by.of(&call.at_entry(), self.host);

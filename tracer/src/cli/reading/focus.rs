@@ -9,7 +9,7 @@ use anyhow::{Context, Error, Result, ensure};
 
 use super::{Sieve, View};
 use crate::analyze::message::call_of;
-use crate::analyze::view::{Anchor, Moment, Test, Word};
+use crate::analyze::view::{Anchor, Attribute, Moment, Test, Word};
 use crate::analyze::{Coverage, Survey};
 use crate::cli::progress::show_progress;
 use crate::model::{Call, Consumer, Event, Note};
@@ -73,6 +73,8 @@ pub struct Focus<'a> {
     pub host: String,
     pub span: RangeInclusive<u64>,
     selection: &'a Selection,
+    /// For a test of threads' names: a thread goes by its last, so that its calls are all chosen or none.
+    names: Option<Coverage>,
 }
 
 impl Selection {
@@ -83,7 +85,11 @@ impl Selection {
 
     pub fn focus(&self, path: &Path, window: &Window) -> Result<Focus<'_>> {
         let host = peek(path, false)?.collection.host;
-        let mut focus = Focus { path: path.to_owned(), host, span: 0..=u64::MAX, selection: self };
+        let mut focus =
+            Focus { path: path.to_owned(), host, span: 0..=u64::MAX, selection: self, names: None };
+        if self.tests.iter().any(|test| test.attribute == Attribute::Thread) {
+            focus.names = Some(focus.survey()?);
+        }
         let from_ns = window.from.as_ref().map(|moment| focus.locate(moment, None)).transpose()?;
         let to_ns =
             window.to.as_ref().map(|moment| focus.locate(moment, Some(from_ns.unwrap_or(0)))).transpose()?;
@@ -286,8 +292,9 @@ impl Sifter<'_> {
 
     fn wants(&mut self, call: &Call) -> bool {
         let Selection { tests, voice, .. } = self.focus.selection;
+        let thread = self.focus.names.as_ref().map_or("", |coverage| coverage.thread_name(call));
         voice.is_none_or(|voice| (voice == Voice::Reported) == call.function.about.is_some())
-            && tests.iter().all(|test| test.passes(call, &self.focus.host))
+            && tests.iter().all(|test| test.passes(call, &self.focus.host, thread))
             && (self.words.is_empty() || self.words.iter_mut().any(|word| word.is_in(call)))
     }
 }

@@ -15,7 +15,7 @@ use crate::model::{Call, Context, End, Event, Exit, Values};
 
 /// How many events are gathered before a place, and from it on.
 const BEFORE: usize = 14;
-const AFTER: usize = 16;
+const AFTER: usize = 20;
 
 #[derive(Default, Serialize)]
 pub struct Excerpt {

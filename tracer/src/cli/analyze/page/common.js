@@ -48,7 +48,7 @@ function theme(name) {
 
 // Light enough for dark text, and none of them red, which is for errors.
 const PALETTE = ["#8fb4f2", "#7fd0b5", "#f2c879", "#c3a6ee", "#8ed3ea", "#b9d67e", "#f0b48f", "#e6a8d7", "#a8b4e0", "#d6c9a3", "#9cc9a0", "#bfc5cf"];
-const COMPONENTS = [...new Set(data.runs.flatMap((run) => run.components).reverse())].reverse();
+const COMPONENTS = [...new Set(data.runs.flatMap((run) => run.components))];
 
 /** A component has one colour in both runs. @param {Run} run @param {number} component */
 function colourOf(run, component) {

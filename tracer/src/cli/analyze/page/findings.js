@@ -5,12 +5,22 @@
 const LINES_BEFORE = 5;
 const LINES_AFTER = 6;
 
-/** One run's calls around a place. `before` lines precede it, so that two sides line up. @param {Place} place @param {number} before */
-function side(place, before) {
-  const title = data.runs[place.run].title;
-  const here = Math.max(0, place.lines.findIndex((line) => line[5]));
-  const near = place.lines.slice(Math.max(0, here - before), here + LINES_AFTER + 1);
-  const least = Math.min(...near.map((line) => line[1]));
+/** @param {Place} place */
+function indexOfPlace(place) {
+  return Math.max(0, place.lines.findIndex((line) => line[5]));
+}
+
+/** @param {Place} place */
+function linesNear(place) {
+  return place.lines.slice(Math.max(0, indexOfPlace(place) - LINES_BEFORE), indexOfPlace(place) + LINES_AFTER + 1);
+}
+
+/**
+ * One run's calls around a place. So that two sides line up, `before` lines precede it, and depths count from `least`.
+ * @param {Place} place @param {number} before @param {number} least
+ */
+function side(place, before, least) {
+  const [title, here, near] = [data.runs[place.run].title, indexOfPlace(place), linesNear(place)];
   const blanks = Array.from({ length: Math.max(0, before - here) }, () => make("div", "line", " "));
   const lines = near.map(([, depth, words, took, hasFailed, isHere]) =>
     make("div", `line${hasFailed ? " failed" : ""}${isHere ? " here" : ""}`, make("span", "took", took === null ? "" : duration(took)), "  ".repeat(depth - least) + text(words)),
@@ -30,8 +40,9 @@ function side(place, before) {
 /** @param {Finding} finding */
 function showEvidence(finding) {
   const places = [finding.working, finding.place].filter((place) => place !== null);
-  const before = Math.min(LINES_BEFORE, Math.max(0, ...places.map((place) => place.lines.findIndex((line) => line[5]))));
-  part("sides").replaceChildren(...places.map((place) => side(place, before)));
+  const before = Math.min(LINES_BEFORE, Math.max(0, ...places.map(indexOfPlace)));
+  const least = Math.min(...places.flatMap(linesNear).map((line) => line[1]));
+  part("sides").replaceChildren(...places.map((place) => side(place, before, least)));
   part("evidence-title").textContent = finding.pattern;
   part("evidence").hidden = !places.length;
 }
