@@ -1,13 +1,86 @@
-//! What the tests of `analyze`, `diff` and the views need.
+//! What the tests of `analyze`, `diff` and the views need: their fixtures, real programs, and a browser.
 
-use anyhow::Result;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
+use anyhow::{Context, Result};
+
+use crate::apt;
+use crate::shell::{Run, cache, cargo, on_path, target_dir, workspace};
 use crate::test::Setting;
 
 pub fn lint() -> Result<()> {
-    Ok(())
+    cargo("clippy --locked -p tracer --no-default-features --examples -- -D warnings").run()?;
+    let directory = browser_directory()?;
+    let tool = |name: &str| {
+        let mut command = Command::new(directory.join("node_modules/.bin").join(name));
+        command.current_dir(&directory);
+        command
+    };
+    tool("eslint").args(["--max-warnings", "0", "page", "observe.js"]).run()?;
+    tool("tsc").run()
 }
 
 pub fn test(setting: &Setting, filters: &[String]) -> Result<()> {
-    crate::shell::Run::run(setting.as_root("analysis", &[])?.args(filters))
+    apt::install("the tests of `diff` on real programs", &["sqlite3", "git", "curl"])?;
+    build_fixtures()?;
+    cargo("build --locked -p tracer --no-default-features --example slowest").run()?;
+    fs::copy(target_dir().join("debug/examples/slowest"), setting.fixtures.join("slowest"))?;
+    let (node, observer) = observer()?;
+    let variables =
+        [format!("TRACER_TEST_NODE={node}"), format!("TRACER_TEST_OBSERVER={}", observer.display())];
+    setting.as_root("analysis", &variables.each_ref().map(String::as_str))?.args(filters).run()
+}
+
+/// Beside the other fixtures.
+pub fn build_fixtures() -> Result<()> {
+    let (sources, output) = (workspace().join("tests/analysis/fixtures"), target_dir().join("fixtures"));
+    Command::new("make").args(["-s", "-j2", &format!("OUT={}", output.display()), "-C"]).arg(sources).run()
+}
+
+/// The full path of Node.js, since sudo has a PATH of its own, and the script that opens a page in Chromium.
+pub fn observer() -> Result<(String, PathBuf)> {
+    apt::install("the tests of the page", &["chromium", "fonts-dejavu-core"])?;
+    let script = browser_directory()?.join("observe.js");
+    Ok((Command::new("node").args(["-p", "process.execPath"]).text()?, script))
+}
+
+/// Puts the page's scripts, their checks and the npm packages in one directory, outside the sources.
+fn browser_directory() -> Result<PathBuf> {
+    let (checks, directory) = (workspace().join("tests/analysis/browser"), target_dir().join("browser"));
+    if directory.exists() {
+        fs::remove_dir_all(&directory)?;
+    }
+    copy_files(&checks, &directory)?;
+    copy_files(&workspace().join("tracer/src/cli/analyze/page"), &directory.join("page"))?;
+    std::os::unix::fs::symlink(npm_packages(&checks)?, directory.join("node_modules"))?;
+    Ok(directory)
+}
+
+/// Installs those of the lock file into the cache, unless they are there.
+fn npm_packages(checks: &Path) -> Result<PathBuf> {
+    if !on_path("node") || !on_path("npm") {
+        apt::install("the checks of the page", &["nodejs", "npm"])?;
+    }
+    let (directory, lock) = (cache().join("npm-page"), fs::read(checks.join("package-lock.json"))?);
+    let installed = directory.join("installed-lock.json");
+    if fs::read(&installed).ok().as_ref() != Some(&lock) {
+        copy_files(checks, &directory)?;
+        Command::new("npm")
+            .args(["ci", "--ignore-scripts", "--no-audit", "--no-fund"])
+            .current_dir(&directory)
+            .run()?;
+        fs::write(installed, lock)?;
+    }
+    Ok(directory.join("node_modules"))
+}
+
+fn copy_files(from: &Path, to: &Path) -> Result<()> {
+    fs::create_dir_all(to)?;
+    for entry in fs::read_dir(from)?.flatten().filter(|entry| entry.path().is_file()) {
+        fs::copy(entry.path(), to.join(entry.file_name()))
+            .with_context(|| format!("cannot copy to {}", to.display()))?;
+    }
+    Ok(())
 }

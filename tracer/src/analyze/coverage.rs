@@ -30,6 +30,8 @@ pub struct Coverage {
     pub(crate) is_all_partial: bool,
     /// The functions that were called at any time, whether or not a call was recorded.
     pub(crate) called: HashSet<String>,
+    /// How many calls the whole trace holds, and how many its functions' last counts say there were.
+    pub(crate) calls: (u64, u64),
     /// The last settings in force.
     pub(crate) settings: Settings,
     /// The probes or filters changed on the way.
@@ -118,8 +120,8 @@ fn key(call: &Call) -> (u32, u32) {
 pub(crate) struct Survey {
     coverage: Coverage,
     window: RangeInclusive<u64>,
-    /// By function index: whether it was met, and whether it had a tally.
-    met: Vec<(bool, bool)>,
+    /// By function index: whether it was met, and its last count.
+    met: Vec<(bool, Option<u64>)>,
     untallied: HashSet<String>,
     has_settings: bool,
     was_sampled: bool,
@@ -150,6 +152,7 @@ impl Survey {
             self.add_gap(0, summary.start_ns);
         }
         let mut coverage = self.coverage;
+        coverage.calls.1 = self.met.iter().filter_map(|met| met.1).fold(0, u64::saturating_add);
         if self.was_sampled {
             // A trace that was cut off may not have said yet which functions the rules apply to.
             coverage.partial.extend(self.untallied);
@@ -162,7 +165,7 @@ impl Survey {
     #[inline]
     fn meet(&mut self, function: &Function) {
         if !self.met.get(function.index()).is_some_and(|met| met.0) {
-            self.met.resize(self.met.len().max(function.index() + 1), (false, false));
+            self.met.resize(self.met.len().max(function.index() + 1), (false, None));
             self.met[function.index()].0 = true;
             self.coverage.called.insert(function.name.clone());
             self.untallied.insert(function.name.clone());
@@ -254,11 +257,14 @@ impl Consumer for Survey {
             self.add_gap(stopped_ns, time_ns);
         }
         match event {
-            Event::Enter(call) | Event::Point(call) | Event::Open(call, _) => self.call(call, time_ns, false),
+            Event::Enter(call) | Event::Point(call) | Event::Open(call, _) => {
+                self.coverage.calls.0 += u64::from(!matches!(event, Event::Open(..)));
+                self.call(call, time_ns, false);
+            }
             Event::Exit(call, exit) => self.call(call, time_ns, exit.end == End::Unwind),
             Event::Tally(_, function, tally) => {
                 self.meet(function);
-                if !std::mem::replace(&mut self.met[function.index()].1, true) {
+                if self.met[function.index()].1.replace(tally.counted).is_none() {
                     self.untallied.remove(&function.name);
                 }
                 let is_partial =

@@ -2,6 +2,7 @@
 
 use super::Coverage;
 use crate::model::{Call, Event, ItemKind, Role, Value};
+use crate::text::counted;
 
 const MAX_LENGTH: usize = 120;
 
@@ -76,6 +77,15 @@ pub fn shortened(text: &str) -> String {
     head.chain("...".chars()).chain(tail).collect()
 }
 
+/// `once`, `twice`, `1,370 times`
+pub fn often(count: u64) -> String {
+    match count {
+        1 => "once".to_owned(),
+        2 => "twice".to_owned(),
+        _ => counted(count, "time"),
+    }
+}
+
 /// The first part of `component.package.function`.
 pub fn component(name: &str) -> &str {
     name.split('.').next().unwrap_or(name)
@@ -86,7 +96,7 @@ pub fn component(name: &str) -> &str {
 pub enum Nature {
     #[default]
     Works,
-    /// It takes a lock: its time varies, but it should return.
+    /// It takes a lock, or wakes a thread that may then run first: its time varies, but it should return.
     Locks,
     /// It waits for something: whether it is called, for how long, and whether it times out all vary.
     Waits,
@@ -109,7 +119,18 @@ impl Nature {
         ];
         const WHOLE_NAMES: [&str; 8] =
             ["poll", "ppoll", "select", "pselect", "pause", "accept", "accept4", "join"];
-        const LOCKS: [&str; 5] = ["lock", "rdlock", "wrlock", "flock", "acquire"];
+        const LOCKS: [&str; 10] = [
+            "lock",
+            "rdlock",
+            "wrlock",
+            "flock",
+            "acquire",
+            "unlock",
+            "notify",
+            "broadcast",
+            "signal",
+            "wake",
+        ];
         let function = name.rsplit('.').next().unwrap_or(name);
         let mut spaced = String::new();
         for (letter, before) in function.chars().zip(" ".chars().chain(function.chars())) {
@@ -153,7 +174,7 @@ mod tests {
                 "c._.pthread_cond_wait a.Queue.waitForWork c._.poll c._.pthread_mutex_trylock c._.pthread_join",
             ),
             (Nature::Locks, "c._.pthread_mutex_lock a.Pool.Acquire"),
-            (Nature::Works, "s._.sqlite3Select c._.unlock a.wait.block a._.path_join"),
+            (Nature::Works, "s._.sqlite3Select c._.clock a.wait.block a._.path_join"),
         ] {
             names.split(' ').for_each(|name| assert_eq!(Nature::of(name), nature, "{name}"));
         }

@@ -1,5 +1,82 @@
-//! How fast `analyze`, `diff` and the views is.
+//! How fast `analyze` and `diff` are, and how large and quick their page is.
 
-pub fn rows(_: &super::rig::Rig) -> anyhow::Result<()> {
+use std::fs;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use super::measure::{compare, figure, state};
+use super::rig::Rig;
+use crate::analysis::{build_fixtures, observer};
+use crate::shell::{Run, target_dir};
+
+/// Three threads and nested calls with values, as in the evaluation.
+const STORE: &str = "--probe ./store:* --filter {app,auth,cache,config,db,fs,locks,net,order,queue} --args --returns trampoline --max-size 4G";
+
+/// Wall time, CPU time, and peak memory in MiB.
+fn cost(rig: &Rig, arguments: &str) -> Result<[f64; 3]> {
+    rig.command(&format!("/usr/bin/time -f %e,%U,%S,%M -o cost ./tracer {arguments}")).text()?;
+    let numbers = fs::read_to_string(rig.path("cost"))?
+        .trim()
+        .split(',')
+        .map(str::parse)
+        .collect::<Result<Vec<f64>, _>>()?;
+    let [wall, user, system, kib] = numbers[..].try_into()?;
+    Ok([wall, user + system, kib / 1024.0])
+}
+
+fn millions(rig: &Rig, trace: &str) -> Result<f64> {
+    Ok(rig.json(&format!("info {trace}"))?["events"].as_f64().context("no count of events")? / 1e6)
+}
+
+pub fn rows(rig: &Rig) -> Result<()> {
+    build_fixtures()?;
+    for name in ["store", "libtax.so"] {
+        fs::copy(target_dir().join("fixtures").join(name), rig.path(name))?;
+    }
+    ["store.conf", "prices.txt"].iter().try_for_each(|name| fs::write(rig.path(name), ""))?;
+    for (size, requests) in [("", 400_000), ("-small", 100_000)] {
+        for (trace, fault) in [("good", "none"), ("bad", "disk-full")] {
+            rig.command(&format!("./tracer -o {trace}{size} {STORE} -- ./store {fault} {requests} hurried"))
+                .text()?;
+        }
+    }
+    let events = millions(rig, "bad")?;
+
+    let rate = |which: usize| move || Ok(events / cost(rig, "analyze bad")?[which]);
+    let work = format!("`analyze`, {} million events with values", figure(events));
+    compare(
+        &work,
+        "million events a second",
+        rig.rounds,
+        &[("by the clock", &rate(0)), ("by CPU time", &rate(1))],
+    )?;
+    state("", "peak memory", format!("{} MiB", figure(cost(rig, "analyze bad")?[2])));
+
+    let seconds = |arguments: &'static str| move || Ok(cost(rig, arguments)?[0]);
+    let [small, large] =
+        [millions(rig, "bad-small")?, events].map(|events| format!("{} million events each", figure(events)));
+    compare(
+        "`diff`",
+        "s",
+        rig.rounds,
+        &[(&large, &seconds("diff good bad")), (&small, &seconds("diff good-small bad-small"))],
+    )?;
+    let [_, cpu, memory] = cost(rig, "diff good bad")?;
+    state(
+        "",
+        "CPU time and peak memory, for the larger",
+        format!("{} s, {} MiB", figure(cpu), figure(memory)),
+    );
+
+    let [seconds, _, memory] = cost(rig, &format!("analyze {} --html page.html", "bad ".repeat(10)))?;
+    let (node, script) = observer()?;
+    let seen: Value = serde_json::from_str(&rig.command(&node).arg(script).arg("page.html").text()?)?;
+    let [load, redraw] =
+        ["loadMs", "redrawMs"].map(|field| seen[field].as_f64().map_or("?".to_owned(), figure));
+    let work = format!("`analyze --html`, {} million events in ten traces", figure(events * 10.0));
+    state(&work, "time and peak memory", format!("{} s, {} MiB", figure(seconds), figure(memory)));
+    state("", "the page", format!("{} MB", figure(fs::metadata(rig.path("page.html"))?.len() as f64 / 1e6)));
+    state("", "in Chromium: loading, and the slowest of 10 redraws", format!("{load} ms, {redraw} ms"));
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! `guest-component` and `missing-component`: modules and components that only one run has.
 
+use super::profile::Module;
 use super::{Pair, Run};
 use crate::analyze::message::{Nature, component};
 use crate::analyze::{Finding, Place};
@@ -17,9 +18,13 @@ fn stem(file: &str) -> &str {
 /// The libraries that only `run` loads: the name, what to call it, and where.
 fn modules_only_in(run: &Run, other: &Run) -> Vec<(String, String, Place)> {
     let (own, others) = (&run.profile.modules, &other.profile.modules);
-    let is_known = !others.is_empty() && !other.coverage.has_any_gap();
-    let only = own.iter().filter(|(file, _)| is_known && file.contains(".so") && !others.contains_key(*file));
-    let describe = |(file, (path, place)): (&String, &(String, Place))| {
+    let is_only = |(file, module): &(&String, &Module)| {
+        // The loader is mapped before its process is announced, so whether a trace has it is a matter of timing.
+        let is_library = file.contains(".so") && !file.starts_with("ld-");
+        is_library && !others.contains_key(*file) && other.profile.programs.contains(&module.program)
+    };
+    let only = own.iter().filter(is_only).filter(|_| !other.coverage.has_any_gap());
+    let describe = |(file, Module { path, place, .. }): (&String, &Module)| {
         let version = others.keys().find(|other| stem(other) == stem(file));
         (
             file.clone(),

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use super::Pair;
-use crate::analyze::message::{Nature, label, subject, without_ids};
+use crate::analyze::message::{Nature, label, often, subject, without_ids};
 use crate::analyze::tables::{ByFunction, fingerprint};
 use crate::analyze::{Finding, Place, chance};
 use crate::model::{Call, Value};
-use crate::text::{counted, grouped, some_of};
+use crate::text::{grouped, some_of};
 
 const MAX_SUBJECTS: usize = 1 << 18;
 const MAX_FAILURES: usize = 20_000;
@@ -198,11 +198,10 @@ impl<'a> Kind<'a> {
             );
             Finding::new("error-distribution", 78, summary)
         } else {
-            let (what, times) =
-                (if self.bad.len() == 1 { &failure.label } else { self.name }, counted(in_bad, "time"));
+            let (what, times) = (if self.bad.len() == 1 { &failure.label } else { self.name }, often(in_bad));
             let summary = format!(
                 "{what} fails with {code} {times}, and {} in the working run: probably harmless.",
-                counted(in_good, "time")
+                often(in_good)
             );
             Finding::new("false-positive-error", 0, summary)
         };
@@ -234,8 +233,7 @@ fn new_errors(mut novel: Vec<Novel>) -> Vec<Finding> {
         causes.iter().position(is_telling).filter(|&index| causes[index].0.success.is_some()).unwrap_or(0);
     let finding = |(index, (error, callers)): (usize, &(Novel, Vec<&str>))| {
         let Novel { name, code, failure, success, .. } = *error;
-        let times =
-            if failure.count > 1 { format!(" {}", counted(failure.count, "time")) } else { String::new() };
+        let times = if failure.count > 1 { format!(" {}", often(failure.count)) } else { String::new() };
         let contrast = if success.is_some() {
             "in the working run it succeeds"
         } else {

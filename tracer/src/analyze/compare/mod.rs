@@ -84,7 +84,10 @@ impl Pair<'_> {
     /// What is odd in the failing run alone.
     fn own_findings(&self) -> Vec<Finding> {
         let is_shared = |finding: &Finding| {
-            let is_same = |other: &Finding| (other.pattern, &other.name) == (finding.pattern, &finding.name);
+            let is_same = |other: &Finding| {
+                (other.pattern, &other.name) == (finding.pattern, &finding.name)
+                    && (other.is_anomaly() || !finding.is_anomaly())
+            };
             self.good.findings.iter().any(is_same)
         };
         let has_hung = self.good.profile.ending.is_some() && self.good.ending() != self.bad.ending();
@@ -93,8 +96,8 @@ impl Pair<'_> {
             "incomplete-history" if has_hung => {
                 Some(Finding { weight: finding.weight.max(74), ..finding.clone() })
             }
-            // Whether a throw is new is for the comparison of errors to say.
-            "exception" if finding.weight < 90 => None,
+            // Throws and endings are compared by themselves.
+            "exception" | "significant-event" if finding.weight < 90 => None,
             _ => finding.is_anomaly().then(|| finding.clone()),
         };
         self.bad.findings.iter().filter(|finding| !is_shared(finding)).filter_map(own).collect()

@@ -66,6 +66,13 @@ pub struct Activity {
     pub callers: Vec<String>,
 }
 
+pub struct Module {
+    pub path: String,
+    /// The name of the first process that loaded it; empty for the trace's first process, whatever its name.
+    pub program: String,
+    pub place: Place,
+}
+
 /// Says which functions are recorded alike in both runs. The others are left out of the steps.
 pub type Comparable = Rc<dyn Fn(&str) -> bool>;
 
@@ -101,9 +108,11 @@ pub struct Profile {
     step_count: usize,
     pub roles: BTreeMap<Id, (String, Place)>,
     pub outcomes: Outcomes,
-    /// By file name: the path, and when it was loaded.
-    pub modules: BTreeMap<String, (String, Place)>,
+    /// By file name.
+    pub modules: BTreeMap<String, Module>,
+    /// The programs whose modules are known. A short-lived process may be gone before they are read.
     pub programs: FxHashSet<String>,
+    process_names: FxHashMap<u32, String>,
     first_pid: Option<u32>,
     /// How the first process ended: its status or signal.
     pub ending: Option<(Option<i32>, Option<i32>, Place)>,
@@ -113,7 +122,7 @@ impl Profile {
     pub fn new(is_comparable: Comparable) -> Self {
         let (known, threads, places, activities, steps, roles, outcomes, modules, programs) =
             Default::default();
-        let (step_count, first_pid, ending) = (0, None, None);
+        let (process_names, step_count, first_pid, ending) = Default::default();
         Self {
             is_comparable,
             known,
@@ -126,6 +135,7 @@ impl Profile {
             outcomes,
             modules,
             programs,
+            process_names,
             first_pid,
             ending,
         }
@@ -177,11 +187,15 @@ impl Profile {
     /// Threads are paired by name, less any number; the first process's main threads whatever their names.
     #[cold]
     fn role(&mut self, call: &Call, coverage: &Coverage) -> Id {
-        let name = String::from_utf8_lossy(&without_ids(coverage.thread_name(call).as_bytes())).into_owned();
+        let name = coverage.thread_name(call);
         let is_main = Some(call.tid) == self.first_pid && call.context.fiber.is_none();
-        let id = id_of((Some(&name).filter(|_| !is_main), call.context.fiber.is_some(), call.context.spans));
+        let id = id_of((
+            (!is_main).then(|| without_ids(name.as_bytes())),
+            call.context.fiber.is_some(),
+            call.context.spans,
+        ));
         if self.roles.len() < MAX_MODULES {
-            self.roles.entry(id).or_insert((name, Place::of(call, call.start_ns)));
+            self.roles.entry(id).or_insert((name.to_owned(), Place::of(call, call.start_ns)));
         }
         id
     }
@@ -266,13 +280,15 @@ impl Profile {
     fn note(&mut self, time_ns: u64, note: &Note) {
         let place = Place { pid: note.pid().unwrap_or(0), ..Place::moment(time_ns) };
         match note {
-            Note::Process { pid, name, .. } if self.programs.len() < MAX_MODULES => {
-                self.first_pid.get_or_insert(*pid);
-                self.programs.insert(name.clone());
+            Note::Process { pid, name, .. } if self.process_names.len() < MAX_MODULES => {
+                let is_first = *self.first_pid.get_or_insert(*pid) == *pid;
+                self.process_names.insert(*pid, if is_first { String::new() } else { name.clone() });
             }
-            Note::Module { path, .. } if self.modules.len() < MAX_MODULES => {
+            Note::Module { pid, path } if self.modules.len() < MAX_MODULES => {
                 let file = path.rsplit('/').next().unwrap_or(path).trim_end_matches(" (deleted)");
-                self.modules.entry(file.to_owned()).or_insert((path.clone(), place));
+                let Some(program) = self.process_names.get(pid).cloned() else { return };
+                self.programs.insert(program.clone());
+                self.modules.entry(file.to_owned()).or_insert(Module { path: path.clone(), program, place });
             }
             Note::ProcessExit { pid, status, signal } if Some(*pid) == self.first_pid => {
                 self.ending = Some((*status, *signal, place));

@@ -6,12 +6,14 @@
 use super::Pair;
 use super::profile::{EDGE, Id, Profile, State, Step};
 use crate::analyze::{Finding, chance};
-use crate::text::{counted, grouped, some_of};
+use crate::text::{grouped, some_of};
 
 /// How far to look for the place where the runs join again.
 const REACH: usize = 8;
 /// Unfamiliar steps of one thread that are at most this many steps apart are one episode.
 const EPISODE_STEPS: u64 = 16;
+/// An episode of this many steps is more than one rare call.
+const LONG_EPISODE: usize = 4;
 const MAX_LISTED: usize = 5;
 
 /// A step of the failing run that the working run never took, from a state that both have.
@@ -34,6 +36,8 @@ enum Shape {
     Detour(Vec<Id>),
     Fork,
 }
+
+type Episode = Vec<(State, Step)>;
 
 fn commonest(steps: &[Step]) -> Option<Step> {
     steps.iter().copied().max_by_key(|step| (step.count, std::cmp::Reverse(step.first)))
@@ -74,10 +78,10 @@ impl Pair<'_> {
         let [good_visits, bad_visits] =
             [good, bad].map(|run| run.steps_from(state).iter().map(|step| step.count).sum());
         let never = |run, id| self.name(id).is_some_and(|name| self.never_calls(run, name));
-        let is_constant = step.count == bad_visits
-            && bad_visits == good_visits
-            && self.good.is_unbroken()
-            && self.bad.is_unbroken();
+        // With calls left out, a rare step deep in a loop would look like the first of its thread.
+        let is_all_seen =
+            [self.good, self.bad].iter().all(|run| run.is_unbroken() && !run.coverage.has_partial());
+        let is_constant = step.count == bad_visits && bad_visits == good_visits && is_all_seen;
         let is_firm = ways.len() == 1
             && (chance::all_on_one_side(step.count, bad_visits, good_visits) < 1e-9
                 || (is_constant && (never(self.bad, usual.next) || never(self.good, step.next))));
@@ -136,10 +140,12 @@ impl Pair<'_> {
     /// `is_effect` says that it comes after something that may have caused it.
     fn aside(&self, departure: &Departure, is_effect: bool) -> Option<Finding> {
         let Departure { state, step, good_visits, bad_visits, is_firm, .. } = departure;
-        let (place, often) = (
-            self.whereabouts(*state),
-            format!("{} of {}", grouped(step.count), counted(*bad_visits, "time")),
-        );
+        let place = self.whereabouts(*state);
+        let often = if *bad_visits > 1 {
+            format!(" ({} of {} times)", grouped(step.count), grouped(*bad_visits))
+        } else {
+            String::new()
+        };
         let unfamiliar = |calls: &[Id]| {
             let weight = match () {
                 () if !is_firm => 13,
@@ -147,7 +153,7 @@ impl Pair<'_> {
                 () => 68,
             };
             let summary = format!(
-                "{place}, the failing run calls {} ({often}); the working run never does.",
+                "{place}, the failing run calls {}{often}; the working run never does.",
                 self.names(calls)
             );
             Some(self.located(Finding::new("defamiliarizing-effect", weight, summary), departure, calls[0]))
@@ -160,7 +166,7 @@ impl Pair<'_> {
                     String::new()
                 };
                 let summary = format!(
-                    "{place}, the failing run leaves out {} ({often}); the working run calls it{always}.",
+                    "{place}, the failing run leaves out {}{often}; the working run calls it{always}.",
                     self.names(calls)
                 );
                 Some(self.located(
@@ -178,7 +184,7 @@ impl Pair<'_> {
     }
 
     /// The steps of the failing run that the working run lacks, in episodes.
-    fn episodes(&self) -> Vec<Vec<(State, Step)>> {
+    fn episodes(&self) -> Vec<Episode> {
         let is_new = |(state, step): &(State, Step)| {
             self.good.profile.steps_from(*state).iter().all(|way| way.next != step.next)
         };
@@ -195,12 +201,24 @@ impl Pair<'_> {
 
     /// Given that the runs end differently: the start of the unfamiliar stretch that holds the first sign of
     /// trouble, or else of the longest one.
-    fn likeliest(&self, episodes: &[Vec<(State, Step)>], trouble_ns: u64) -> Option<Departure> {
+    fn likeliest(&self, episodes: &[Episode], trouble_ns: u64) -> Option<Departure> {
         let span = |episode: &[(State, Step)]| {
             episode[0].1.first.time_ns..=episode[episode.len() - 1].1.first.time_ns
         };
         let earlier = episodes.iter().filter(|episode| *span(episode).start() <= trouble_ns);
         let episode = earlier.max_by_key(|episode| (span(episode).contains(&trouble_ns), episode.len()))?;
+        episode.iter().find_map(|&(state, step)| self.departure(state, step))
+    }
+
+    /// A failure commonly shows first in a few unfamiliar stretches, as it is passed up, and only then in a firm step.
+    fn onset(&self, episodes: &[Episode], sign: &Step) -> Option<Departure> {
+        let is_shortly_before = |step: &Step| {
+            (step.first.pid, step.first.context) == (sign.first.pid, sign.first.context)
+                && (sign.ordinal - sign.ordinal / 10..sign.ordinal).contains(&step.ordinal)
+        };
+        let episode = episodes
+            .iter()
+            .find(|episode| episode.len() >= LONG_EPISODE && is_shortly_before(&episode[0].1))?;
         episode.iter().find_map(|&(state, step)| self.departure(state, step))
     }
 
@@ -239,13 +257,20 @@ pub fn findings(pair: &Pair, signs: &[Finding]) -> Vec<Finding> {
     let is_parting = |departure: &&Departure| {
         departure.is_firm && (trouble_ns.is_some() || !matches!(departure.shape, Shape::Detour(_)))
     };
-    let firm = departures.iter().find(is_parting).map(|departure| pair.bifurcation(departure));
-    let likely = || {
-        let is_sound = pair.good.is_unbroken() && pair.bad.is_unbroken();
-        Some(pair.bifurcation(&pair.likeliest(&episodes, trouble_ns.filter(|_| is_sound)?)?))
-    };
+    let firm = departures.iter().find(is_parting);
+    let is_traceable = trouble_ns.is_some() && pair.good.is_unbroken() && pair.bad.is_unbroken();
     let at_error = error.and_then(|error| pair.bifurcation_at(error));
-    let bifurcation = [at_error.or_else(likely), firm].into_iter().flatten().min_by_key(time_ns);
+    let likely = trouble_ns
+        .filter(|_| is_traceable && at_error.is_none())
+        .and_then(|trouble_ns| pair.likeliest(&episodes, trouble_ns));
+    let first = firm.into_iter().chain(&likely).min_by_key(|departure| departure.step.first);
+    let onset = first
+        .filter(|_| is_traceable && error.is_none())
+        .and_then(|first| pair.onset(&episodes, &first.step));
+    let bifurcation = at_error
+        .into_iter()
+        .chain(onset.as_ref().or(first).map(|departure| pair.bifurcation(departure)))
+        .min_by_key(time_ns);
 
     let parted_ns = bifurcation.iter().map(time_ns).chain(trouble_ns).min().unwrap_or(u64::MAX);
     let mut asides: Vec<Finding> = Vec::new();
@@ -254,7 +279,9 @@ pub fn findings(pair: &Pair, signs: &[Finding]) -> Vec<Finding> {
         .filter_map(|departure| pair.aside(departure, departure.step.first.time_ns > parted_ns))
     {
         let alike = || asides.iter().filter(|other| other.weight == finding.weight);
-        if alike().count() < MAX_LISTED && alike().all(|other| other.name != finding.name) {
+        let is_said = finding.pattern != "missing-message"
+            && bifurcation.as_ref().is_some_and(|other| other.place == finding.place);
+        if !is_said && alike().count() < MAX_LISTED && alike().all(|other| other.name != finding.name) {
             asides.push(finding);
         }
     }

@@ -3,11 +3,11 @@
 use rustc_hash::FxHashMap;
 
 use super::{Thresholds, best};
-use crate::analyze::message::{Nature, THROWN, label, outcome};
+use crate::analyze::message::{Nature, THROWN, label, often, outcome};
 use crate::analyze::tables::fingerprint;
 use crate::analyze::{Analyzer, Coverage, Finding, Place, chance};
 use crate::model::{Call, Event};
-use crate::text::{counted, duration, some_of};
+use crate::text::{duration, some_of};
 
 const MAX_KINDS: usize = 10_000;
 const MAX_INTERVALS: usize = 256;
@@ -86,7 +86,7 @@ impl Errors {
     fn finding(&self, kind: &Kind, coverage: &Coverage) -> Finding {
         let Kind { name, label, code, .. } = kind;
         let is_timeout = Nature::of(name) == Nature::Waits;
-        let times = counted(kind.count, "time");
+        let times = often(kind.count);
         let period = period_of(&kind.intervals, self.thresholds.repeats());
         let finding = match period.filter(|_| coverage.is_whole_name(name) && !is_timeout) {
             Some(period_ns) => {
@@ -95,7 +95,8 @@ impl Errors {
                 Finding::new("periodic-error", 60, summary)
             }
             None if kind.unwound.is_empty() => {
-                let others = if kind.count > 1 { format!(", the first of {times}") } else { String::new() };
+                let others =
+                    if kind.count > 1 { format!("; that error comes {times} in all") } else { String::new() };
                 let summary = format!("{label} fails with {code}{others}.");
                 Finding::new("significant-event", if is_timeout { 8 } else { 22 }, summary)
             }
@@ -107,7 +108,7 @@ impl Errors {
                 Finding::new(
                     "exception",
                     50,
-                    format!("An exception or panic leaves {label}{callers}; {times} in all."),
+                    format!("An exception or panic leaves {label}{callers}, {times}."),
                 )
             }
         };

@@ -21,9 +21,9 @@ pub struct Landmarks {
     processes: FxHashMap<u32, (String, u64)>,
     crashed: FxHashSet<u32>,
     first_modules: Vec<String>,
-    /// Calls that were counted before the first call that is kept.
-    overwritten: FxHashMap<usize, u64>,
+
     events: u64,
+    first_pid: Option<u32>,
 }
 
 impl Landmarks {
@@ -75,10 +75,19 @@ impl Landmarks {
                 let finding = match (signal, status.unwrap_or(0)) {
                     _ if self.crashed.remove(pid) => return None,
                     (Some(signal), _) => {
-                        event(28, format!("{process} is ended by {}.", signal_name(*signal)))
+                        let is_polite =
+                            [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGPIPE].contains(signal);
+                        event(
+                            if is_polite { 26 } else { 33 },
+                            format!("{process} is ended by {}.", signal_name(*signal)),
+                        )
                     }
                     (None, 0) => event(7, format!("{process} exits with status 0.")),
-                    (None, status) => event(27, format!("{process} exits with status {status}.")),
+                    // A helper's status is often just an answer, as that of `grep` or `test` is.
+                    (None, status) => event(
+                        if self.first_pid == Some(*pid) { 31 } else { 27 },
+                        format!("{process} exits with status {status}."),
+                    ),
                 };
                 Finding { name, ..finding }
             }
@@ -86,36 +95,33 @@ impl Landmarks {
         };
         Some(finding.at(place))
     }
+}
 
-    fn circular(&self, coverage: &Coverage) -> Option<Finding> {
-        let summary = &coverage.summary;
-        (summary.wrapped && coverage.start_ns <= summary.start_ns).then(|| {
-            let gone = duration(summary.start_ns.saturating_sub(summary.collection.start_ns));
-            let calls = match self.overwritten.values().fold(0u64, |sum, calls| sum.saturating_add(*calls)) {
-                0 => String::new(),
-                calls => format!(", with about {}", counted(calls, "call")),
-            };
-            let kept = duration(coverage.length_ns());
-            let summary =
-                format!("The first {gone} of the recording is gone{calls}; the last {kept} is kept.");
-            Finding::new("circular-trace", 25, summary).at(Place::moment(coverage.start_ns))
-        })
-    }
+fn circular(coverage: &Coverage) -> Option<Finding> {
+    let (summary, (kept, all)) = (&coverage.summary, coverage.calls);
+    let gone = duration(summary.start_ns.saturating_sub(summary.collection.start_ns));
+    let length = duration(summary.end_ns.saturating_sub(summary.start_ns));
+    let share = if all > kept {
+        format!(", with {} of {}", grouped(kept), counted(all, "call"))
+    } else {
+        String::new()
+    };
+    let text = format!("The first {gone} of the recording is gone. The last {length} is kept{share}.");
+    (summary.wrapped && coverage.start_ns <= summary.start_ns)
+        .then(|| Finding::new("circular-trace", 25, text).at(Place::moment(coverage.start_ns)))
 }
 
 impl Analyzer for Landmarks {
     #[inline]
     fn event(&mut self, event: &Event, _: &Coverage) {
         match event {
-            Event::Tally(_, function, tally) if self.events == 0 => {
-                self.overwritten.insert(function.index(), tally.counted);
-            }
             Event::Note(time_ns, note) | Event::Reminder(time_ns, note) => {
                 if let Note::Process { pid, name, .. } = note
                     && self.processes.len() < MAX_PROCESSES
                     && (matches!(event, Event::Note(..)) || !self.processes.contains_key(pid))
                 {
                     self.processes.insert(*pid, (name.clone(), *time_ns));
+                    self.first_pid.get_or_insert(*pid);
                 }
                 if let Event::Note(..) = event
                     && let Some(finding) = self.note(*time_ns, note)
@@ -140,7 +146,7 @@ impl Analyzer for Landmarks {
                 event(format!("Loaded from the start: {}.", some_of(&self.first_modules, 8))).at(start),
             );
         }
-        findings.extend(self.circular(coverage));
+        findings.extend(circular(coverage));
         if coverage.is_cut_off() && !coverage.goes_on {
             let summary = "The recording was cut off: the recorder did not stop cleanly, or later files are missing. \
                            Up to a second of events before that is not here.";

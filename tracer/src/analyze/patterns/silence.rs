@@ -33,7 +33,7 @@ pub struct Silences {
     thresholds: Thresholds,
     threads: ByContext<Thread>,
     durations: ByFunction<Times>,
-    last_ns: u64,
+    last_ns: Option<u64>,
     /// The latest long pause of the whole trace.
     lull: (u64, u64),
 }
@@ -44,19 +44,17 @@ impl Silences {
             thresholds,
             threads: ByContext::default(),
             durations: ByFunction::default(),
-            last_ns: 0,
+            last_ns: None,
             lull: (0, 0),
         }
     }
 
     #[inline]
     fn see(&mut self, call: &Call, time_ns: u64, is_exit: bool, coverage: &Coverage) {
-        let quiet_ns = time_ns.saturating_sub(std::mem::replace(&mut self.last_ns, time_ns));
-        let has_begun = quiet_ns < time_ns;
-        if has_begun
-            && quiet_ns >= GRAIN_NS
-            && quiet_ns >= (self.lull.1 - self.lull.0).saturating_sub(time_ns.saturating_sub(self.lull.1))
-        {
+        let quiet_ns = time_ns.saturating_sub(self.last_ns.replace(time_ns).unwrap_or(time_ns));
+        // A lull matters only while it could still be most of some thread's pause.
+        let (lull_ns, since_ns) = (self.lull.1 - self.lull.0, time_ns.saturating_sub(self.lull.1));
+        if quiet_ns >= GRAIN_NS && (quiet_ns > lull_ns || since_ns > lull_ns / 9) {
             self.lull = (time_ns - quiet_ns, time_ns);
         }
         let thread = self.threads.entry(call, |thread| thread.events >= RHYTHM_EVENTS);

@@ -25,6 +25,8 @@ struct Item {
 
 struct Repeat {
     shapes: Vec<u64>,
+    /// If the block ends in a loop, that loop's shapes: a repeat is seen at its first round, and takes in the rest.
+    last_loop: Vec<u64>,
     /// Where the line with the count starts, and when the first repeat began.
     offset: usize,
     since_ns: u64,
@@ -41,55 +43,59 @@ struct Level {
 }
 
 impl Level {
-    /// Folds the last items away if they repeat what comes before them, and returns that repeat.
+    /// Folds the last items away for as long as they repeat what comes before them, and returns that repeat.
     fn fold(&mut self) -> Option<&Repeat> {
-        let items = &mut self.items;
-        let is_plain = |items: &[Item]| items.iter().all(|item| item.repeat.is_none());
-        let shapes = |items: &[Item]| items.iter().map(|item| item.shape).collect::<Vec<_>>();
-        for length in 1..=LONGEST.min(items.len().saturating_sub(1)) {
-            let (head, tail) = items.split_at(items.len() - length);
-            let is_same =
-                |others: &mut dyn Iterator<Item = u64>| others.eq(tail.iter().map(|item| item.shape));
-            let goes_on = head[head.len() - 1]
-                .repeat
-                .as_ref()
-                .is_some_and(|repeat| is_same(&mut repeat.shapes.iter().copied()));
-            let first = head
-                .len()
-                .checked_sub(length)
-                .filter(|&first| is_same(&mut head[first..].iter().map(|item| item.shape)));
-            if goes_on {
-                items.truncate(items.len() - length);
-            } else if let Some(first) = first {
-                let repeat = Repeat {
-                    shapes: shapes(tail),
-                    offset: tail[0].offset,
-                    since_ns: tail[0].start_ns,
-                    times: 0,
-                };
-                // A call that repeats has the shape of one that does not, so that loop counts make no difference.
-                let shape =
-                    if length == 1 && is_plain(tail) { tail[0].shape } else { fingerprint(&repeat.shapes) };
-                items.truncate(first + 1);
-                (items[first].shape, items[first].repeat) = (shape, Some(repeat));
-            } else {
-                continue;
-            }
-            let repeat = items.last_mut()?.repeat.as_mut()?;
-            repeat.times += 1;
-            return Some(repeat);
+        let mut has_folded = false;
+        while (1..=LONGEST.min(self.items.len().saturating_sub(1))).any(|length| self.fold_last(length)) {
+            has_folded = true;
         }
-        if items.len() > 4 * LONGEST {
-            self.earlier_shape = items
-                .drain(..2 * LONGEST)
-                .fold(self.earlier_shape, |all, item| fingerprint((all, item.shape)));
+        if self.items.len() > 4 * LONGEST {
+            self.earlier_shape = shape_of(self.earlier_shape, &self.items[..2 * LONGEST]);
+            self.items.drain(..2 * LONGEST);
         }
-        None
+        self.items.last()?.repeat.as_ref().filter(|_| has_folded)
+    }
+
+    fn fold_last(&mut self, length: usize) -> bool {
+        let start = self.items.len() - length;
+        let (head, tail) = self.items.split_at_mut(start);
+        let shapes = || tail.iter().map(|item| item.shape);
+        let repeat = head[start - 1].repeat.as_mut();
+        let goes_on = |repeat: &&mut Repeat| {
+            shapes().eq(repeat.shapes.iter().copied()) || shapes().eq(repeat.last_loop.iter().copied())
+        };
+        if let Some(repeat) = repeat.filter(goes_on) {
+            repeat.times += u64::from(shapes().eq(repeat.shapes.iter().copied()));
+            self.items.truncate(start);
+            return true;
+        }
+        let Some(first) = start
+            .checked_sub(length)
+            .filter(|&first| shapes().eq(head[first..].iter().map(|item| item.shape)))
+        else {
+            return false;
+        };
+        let last_loop = head[start - 1].repeat.take().map(|inner| inner.shapes).unwrap_or_default();
+        // A call that repeats has the shape of one that does not, so that loop counts make no difference.
+        head[first].shape = if length == 1 { tail[0].shape } else { shape_of(0, tail) };
+        head[first].repeat = Some(Repeat {
+            shapes: shapes().collect(),
+            last_loop,
+            offset: tail[0].offset,
+            since_ns: tail[0].start_ns,
+            times: 1,
+        });
+        self.items.truncate(first + 1);
+        true
     }
 
     fn shape(&self) -> u64 {
-        self.items.iter().fold(self.earlier_shape, |all, item| fingerprint((all, item.shape)))
+        shape_of(self.earlier_shape, &self.items)
     }
+}
+
+fn shape_of(earlier: u64, items: &[Item]) -> u64 {
+    items.iter().fold(earlier, |all, item| fingerprint((all, item.shape)))
 }
 
 /// Folds the text of one thread as it is written, by cutting off what turns out to be a repeat.
@@ -178,13 +184,13 @@ mod tests {
         }
 
         #[test]
-        fn a_loop_is_shown_once(length in 1..8u64, times in 2..40u64) {
+        fn a_loop_is_shown_once_whatever_the_loop_at_its_end(length in 1..8u64, times in 2..40u64, rounds in 1..5usize) {
             let (mut level, mut last) = (Level::default(), None);
-            for shape in (0..times).flat_map(|_| 0..length) {
+            for shape in (0..times).flat_map(|_| (0..length).chain(vec![99; rounds])) {
                 level.items.push(Item { shape, offset: 0, start_ns: 0, repeat: None });
                 last = level.fold().map(|repeat| (repeat.shapes.len() as u64, repeat.times + 1));
             }
-            assert_eq!((last, level.items.len()), (Some((length, times)), 1));
+            assert_eq!((last, level.items.len()), (Some((length + 1, times)), 1));
         }
     }
 }

@@ -22,9 +22,12 @@ function linesNear(place) {
 function side(place, before, least) {
   const [title, here, near] = [data.runs[place.run].title, indexOfPlace(place), linesNear(place)];
   const blanks = Array.from({ length: Math.max(0, before - here) }, () => make("div", "line", " "));
-  const lines = near.map(([, depth, words, took, hasFailed, isHere]) =>
-    make("div", `line${hasFailed ? " failed" : ""}${isHere ? " here" : ""}`, make("span", "took", took === null ? "" : duration(took)), "  ".repeat(depth - least) + text(words)),
-  );
+  const lines = near.map(([, depth, words, took, hasFailed, isHere]) => {
+    // In a line that is too long, the arguments give way to the result.
+    const [, call, result] = /^(.*?)(\) = .*)?$/s.exec(text(words)) ?? [];
+    const cells = [make("span", "took", took === null ? "" : duration(took)), make("span", "call", "  ".repeat(depth - least) + call), make("span", "result", result ?? "")];
+    return Object.assign(make("div", `line${hasFailed ? " failed" : ""}${isHere ? " here" : ""}`, ...cells), { title: text(words) });
+  });
   const who = place.tid ? `, thread ${place.tid} ${text(place.thread)}` : place.pid ? `, process ${place.pid}` : "";
   const name = data.runs.length > 1 ? `The ${title} run` : "The trace";
   return make(

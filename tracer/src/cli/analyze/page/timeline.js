@@ -202,7 +202,7 @@ class Timeline {
       context.fillStyle = isChosen ? accent : band.lane ? ink : faint;
       write(context, band.label, 4 + band.level * 8, y + 10, band.level < 2 ? right : GUTTER - 26);
       context.fillStyle = faint;
-      if (band.lane?.tid) write(context, `thread ${band.lane.tid}`, 20, y + 24, GUTTER - 26);
+      if (band.lane?.tid && !band.label.startsWith("(")) write(context, `thread ${band.lane.tid}`, 20, y + 24, GUTTER - 26);
       if (band.lane) this.drawLane(context, band.lane, band.depths ?? [], y + 3);
       for (const [from, to] of band.throttled ?? []) this.hatch(context, this.xOf(from), y + 3, this.xOf(to), ROW - 2);
     }
