@@ -28,6 +28,11 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         let mut check = |event: &Event| {
             if let Event::Exit(call, exit) = event {
                 assert!(exit.self_ns <= exit.duration_ns && call.callers().count() == call.depth());
+                let fields = call
+                    .args()
+                    .chain(call.results.iter())
+                    .chain(call.callers_values().flat_map(|values| values.iter()));
+                fields.for_each(|field| drop(field.value.to_string()));
             }
             ControlFlow::Continue(())
         };

@@ -30,7 +30,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     }) {
         let (corpus, seeds) = (
             fuzz.join("corpus").join(target),
-            if target == "trace" { workspace().join("tests/golden/v1") } else { fuzz.join("seeds") },
+            if target == "trace" { workspace().join("tests/golden") } else { fuzz.join("seeds") },
         );
         fs::create_dir_all(&corpus)?;
         // Sanitizers need a nightly compiler, and the code under test has no `unsafe`. A dev build keeps overflow checks.

@@ -300,3 +300,17 @@ fn a_disabled_function_is_disarmed_and_left_out_of_the_next_definition() {
         ["work._.rare"]
     );
 }
+
+#[test]
+fn a_goroutines_permit_comes_back_when_its_process_ends() {
+    let sandbox = Sandbox::with("values-go");
+    let recording =
+        sandbox.record("--probe ./values-go:main.main --meter trace-permit:permits=1 --overhead off");
+    for _ in 0..3 {
+        // It exits from within `main`.
+        sandbox.run("./values-go").succeeded();
+        wait_until("the daemon has seen the end", || sandbox.json("ctl status")["processes"] == json!([]));
+    }
+    recording.stop();
+    sandbox.report("").assert_exact(&[("main", 3)]);
+}

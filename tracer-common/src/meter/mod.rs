@@ -143,6 +143,18 @@ impl<H: Host> Turn<'_, H> {
     }
 }
 
+impl Trail {
+    /// For a context that has ended unseen, inside `depth` calls: gives back the permits that they held.
+    pub fn abandon(&self, depth: u32, chain: &Chain) {
+        let levels = (0..depth).filter_map(|depth| self.level(depth));
+        for level in levels.filter(|level| level.generation.get() == chain.generation.get()) {
+            let held =
+                chain.links.iter().enumerate().filter(|(index, _)| level.holds.get() >> index & 1 == 1);
+            held.for_each(|(_, link)| _ = link.state[0].add(u64::MAX));
+        }
+    }
+}
+
 /// Looks down the stack for the same function, and for the same pair of caller and callee.
 struct Scan;
 

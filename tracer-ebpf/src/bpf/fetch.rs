@@ -113,39 +113,20 @@ impl Job {
     }
 }
 
-#[inline(always)]
-fn is_in_kernel(fetch: &Fetch, address: u64) -> bool {
-    fetch.has(flag::KERNEL) && (address as i64) < 0
-}
-
-/// Returns 0, or an error.
+/// Returns an error, or else 0; for text, its length with the NUL.
 ///
 /// # Safety
 /// `into` must have room for `size` bytes.
 #[inline(always)]
-unsafe fn read(fetch: &Fetch, into: *mut c_void, size: usize, address: u64) -> i64 {
+unsafe fn read<const IS_TEXT: bool>(fetch: &Fetch, into: *mut c_void, size: usize, address: u64) -> i64 {
+    let (size, source) = (size as u32, address as *const c_void);
     // SAFETY: the helpers survive any address.
     unsafe {
-        if is_in_kernel(fetch, address) {
-            helper::bpf_probe_read_kernel(into, size as u32, address as _)
-        } else {
-            helper::bpf_probe_read_user(into, size as u32, address as _)
-        }
-    }
-}
-
-/// Returns the length with the NUL, or an error.
-///
-/// # Safety
-/// As for [`read`].
-#[inline(always)]
-unsafe fn read_text(fetch: &Fetch, into: *mut c_void, size: usize, address: u64) -> i64 {
-    // SAFETY: the helpers survive any address.
-    unsafe {
-        if is_in_kernel(fetch, address) {
-            helper::bpf_probe_read_kernel_str(into, size as u32, address as _)
-        } else {
-            helper::bpf_probe_read_user_str(into, size as u32, address as _)
+        match (fetch.has(flag::KERNEL) && (address as i64) < 0, IS_TEXT) {
+            (true, true) => helper::bpf_probe_read_kernel_str(into, size, source),
+            (true, false) => helper::bpf_probe_read_kernel(into, size, source),
+            (false, true) => helper::bpf_probe_read_user_str(into, size, source),
+            (false, false) => helper::bpf_probe_read_user(into, size, source),
         }
     }
 }
@@ -194,7 +175,7 @@ fn follow(job: &Job, fetch: &Fetch) {
         let size = if step + 1 == usize::from(fetch.reads) { fetch.size } else { 8 };
         let Some(size) = bounded(size.into(), 8) else { return };
         // SAFETY: the word has eight bytes. `extend` drops those that are not read.
-        let outcome = unsafe { read(fetch, (&raw mut space.word).cast(), size, space.word) };
+        let outcome = unsafe { read::<false>(fetch, (&raw mut space.word).cast(), size, space.word) };
         space.has_failed = outcome as u64 >> 63;
         space.word = space.word.wrapping_add(fetch.offsets[step] as u64);
     }
@@ -216,9 +197,9 @@ fn copy_blob(job: &Job, fetch: &Fetch) {
     // SAFETY: there is room for any blob.
     let length = unsafe {
         if is_text {
-            read_text(fetch, blob, size, space.word) - 1
+            read::<true>(fetch, blob, size, space.word) - 1
         } else {
-            let outcome = read(fetch, blob, size, space.word);
+            let outcome = read::<false>(fetch, blob, size, space.word);
             outcome >> 63 | size as i64
         }
     };
@@ -237,7 +218,7 @@ fn match_text(job: &Job, fetch: &Fetch) {
     space.text.iter_mut().for_each(|word| unsafe { core::ptr::write_volatile(word, 0) });
     // SAFETY: the size was just checked.
     space.has_failed |=
-        unsafe { read_text(fetch, (&raw mut space.text).cast(), size, space.word) } as u64 >> 63;
+        unsafe { read::<true>(fetch, (&raw mut space.text).cast(), size, space.word) } as u64 >> 63;
     let wanted = &job.descriptor.texts[usize::from(fetch.other) % MAX_TEXTS];
     space.word =
         (space.text.iter().zip(wanted).fold(0, |odd, (own, wanted)| odd | (own ^ wanted)) == 0).into();

@@ -137,6 +137,13 @@ impl Tables {
     }
 
     pub fn remove_context(&self, key: &ContextKey) {
+        if let Some((bytes, context)) =
+            self.trails.get(key).and_then(|bytes| Some((bytes, self.contexts.get(key)?)))
+        {
+            // SAFETY: there are as many bytes as a trail has, and it is made of integers alone.
+            let trail = unsafe { bytes.as_ptr().cast::<Trail>().read_unaligned() };
+            trail.abandon(context.depth, self.settings().chain(self.settings().metering.get()));
+        }
         self.contexts.remove(key);
         self.workspaces.remove(key);
         self.trails.remove(key);

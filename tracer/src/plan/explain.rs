@@ -34,6 +34,11 @@ pub(super) fn no_function(
             some_of(&hosts, 5)
         );
     }
+    if candidates.is_empty() {
+        return anyhow!(
+            "{file_name} is stripped, and names no function\n  install its debug symbols or add --debug-dir DIR; or trace the libraries that it calls, as with --def libc-io"
+        );
+    }
     let names = candidates
         .iter()
         .flat_map(|candidate| [candidate.name.display.as_str(), candidate.name.function.as_str()]);

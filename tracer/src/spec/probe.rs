@@ -124,6 +124,8 @@ impl ProbeSpec {
                 },
                 None => Selector::Name(NameSelector::new(name)?),
             };
+        let has_stray_colon = |part: &&str| part.starts_with(':') || part.ends_with(':');
+        ensure!(![object, provider, name].iter().any(has_stray_colon), "it has a stray colon\n  {form}");
         let object = if object.eq_ignore_ascii_case("kernel") { "kernel" } else { object }.to_owned();
         ensure!(!(is_static && object == "kernel"), "the kernel has no USDT probes\n  {form}");
         let target =
@@ -206,6 +208,8 @@ mod tests {
             ("libfoo:", "'libfoo:*'"),
             ("a:0xzz", "not an address"),
             ("a:[b", "unclosed"),
+            ("a: :b", "stray colon"),
+            ("a:: :b", "stray colon"),
         ] {
             assert!(spec.parse::<ProbeSpec>().unwrap_err().to_string().contains(why), "{spec}");
         }
