@@ -1,5 +1,7 @@
 //! `tracer record`
 
+mod live;
+
 use std::io::IsTerminal;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
@@ -12,6 +14,7 @@ use rustix::process::{Pid, Signal};
 use super::output::size;
 use super::select::{Processes, Select, rerun};
 use super::usage;
+use crate::daemon::live::Source;
 use crate::daemon::{self, Config, Launched, Outcome, Rules, User};
 use crate::kernel::{self, Attach, Guardian, KernelAttach};
 use crate::plan::{Plan, Returns, unmatched};
@@ -59,6 +62,8 @@ pub struct Arguments {
     storage: Storage,
     #[command(flatten)]
     snapshots: Snapshots,
+    #[command(flatten)]
+    live: live::Live,
     #[command(flatten)]
     mechanisms: Mechanisms,
 }
@@ -125,7 +130,7 @@ struct Mechanisms {
 }
 
 impl Arguments {
-    fn config(&self) -> Result<Config> {
+    fn config(&self, services: Vec<(String, Source)>) -> Result<Config> {
         let Self { storage, snapshots, mechanisms, .. } = self;
         ensure!(
             (1..=1 << 30).contains(&storage.ring_size),
@@ -160,6 +165,7 @@ impl Arguments {
             )?,
             snapshot_interval: snapshots.snapshot_interval,
             on_snapshot: snapshots.on_snapshot.clone(),
+            live: self.live.outputs(services, self.detach)?,
             attach: mechanisms.attach,
             kernel_attach: mechanisms.kernel_attach,
             max_sites: mechanisms.max_sites,
@@ -168,8 +174,13 @@ impl Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    run_with(arguments, Vec::new())
+}
+
+/// With the services of a program that embeds the library.
+pub fn run_with(arguments: Arguments, services: Vec<(String, Source)>) -> Result<ExitCode> {
     arguments.select.check_strays()?;
-    let config = arguments.config().map_err(usage)?;
+    let config = arguments.config(services).map_err(usage)?;
     let user = arguments.user.as_deref().map(User::named).transpose()?.or(config.invoker.clone());
     kernel::check_privileges()
         .map_err(|error| anyhow!("{error}\n  run: sudo {}", rerun(None, "").trim_start_matches("sudo ")))?;

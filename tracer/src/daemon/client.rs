@@ -21,14 +21,15 @@ fn connect(name: &str) -> Result<io::Result<UnixStream>> {
     Ok(stream)
 }
 
-/// Those that are running, as far as this user can tell.
+/// As far as this user can tell.
+pub fn is_running(name: &str) -> bool {
+    connect(name).is_ok_and(|stream| {
+        stream.map_or_else(|error| error.kind() == io::ErrorKind::PermissionDenied, |_| true)
+    })
+}
+
 fn running() -> Vec<String> {
-    let is_there = |name: &String| {
-        connect(name).is_ok_and(|stream| {
-            stream.map_or_else(|error| error.kind() == io::ErrorKind::PermissionDenied, |_| true)
-        })
-    };
-    registry::names().into_iter().filter(is_there).collect()
+    registry::names().into_iter().filter(|name| is_running(name)).collect()
 }
 
 fn exchange(mut stream: UnixStream, request: &Request, patience: Duration) -> io::Result<Reply> {
@@ -40,24 +41,29 @@ fn exchange(mut stream: UnixStream, request: &Request, patience: Duration) -> io
     Ok(serde_json::from_str(&line)?)
 }
 
+/// The name of the collection that is meant when none is given.
+pub fn only_name() -> Result<String> {
+    match &running()[..] {
+        [only] => Ok(only.clone()),
+        [] => bail!("no collection is running\n  start one with `sudo tracer record`"),
+        several => bail!("several collections are running: {}\n  choose one with --name", several.join(", ")),
+    }
+}
+
 /// Asks the named collection, or the only one.
 pub fn ask(name: Option<&str>, request: &Request) -> Result<Reply> {
-    let name = match (name, &running()[..]) {
-        (Some(name), _) => name.to_owned(),
-        (None, [only]) => only.clone(),
-        (None, []) => bail!("no collection is running\n  start one with `sudo tracer record`"),
-        (None, several) => {
-            bail!("several collections are running: {}\n  choose one with --name", several.join(", "))
-        }
-    };
+    let name = name.map_or_else(only_name, |name| Ok(name.to_owned()))?;
     let stream = connect(&name)?.map_err(|error| match error.kind() {
         io::ErrorKind::PermissionDenied => anyhow!(
             "`{name}` is another user's collection\n  only root and the user who started it may steer it"
         ),
         _ => anyhow!("no collection named `{name}` is running\n  see them with `tracer ps`"),
     })?;
-    let patience =
-        if matches!(request, Request::Status | Request::Threads) { 10 * STATUS_PATIENCE } else { PATIENCE };
+    let patience = if matches!(request, Request::Status | Request::Threads | Request::Activity) {
+        10 * STATUS_PATIENCE
+    } else {
+        PATIENCE
+    };
     let reply = exchange(stream, request, patience)
         .with_context(|| format!("`{name}` does not answer; it may be suspended, or have just ended"))?;
     reply.error.clone().map_or(Ok(reply), |error| Err(anyhow!(error)))

@@ -1,6 +1,6 @@
-//! Starting processes: the traced command, the snapshot hook, and the daemon's own background copy.
+//! Starting processes: the traced command, the snapshot hook, services, and the daemon's own background copy.
 
-use std::ffi::{CString, OsStr, OsString};
+use std::ffi::{CString, OsString};
 use std::io::{self, PipeWriter, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
@@ -152,15 +152,17 @@ impl Launched {
 pub fn start_hook(script: &str, path: &Path, user: Option<&User>) -> io::Result<Child> {
     let uses_path = ["$1", "${1", "$@", "TRACER_SNAPSHOT"].iter().any(|name| script.contains(name));
     let script = if uses_path { script.to_owned() } else { format!("{script} \"$1\"") };
+    shell(&script, user).arg("sh").arg(path).env("TRACER_SNAPSHOT", path).stdin(Stdio::null()).spawn()
+}
+
+/// A command of the user's that the daemon runs beside itself.
+pub fn shell(script: &str, user: Option<&User>) -> Command {
     let mut command = Command::new("/bin/sh");
-    command
-        .args([OsStr::new("-c"), script.as_ref(), "sh".as_ref(), path.as_ref()])
-        .env("TRACER_SNAPSHOT", path)
-        .stdin(Stdio::null());
-    // SAFETY: it is a plain system call. The hook must not inherit the daemon's raised priority.
+    command.args(["-c", script]);
+    // SAFETY: it is a plain system call. The command must not inherit the daemon's raised priority.
     unsafe { command.pre_exec(|| rustix::process::setpriority_process(None, 0).or(Ok(()))) };
     user.inspect(|user| user.run_as(&mut command));
-    command.spawn()
+    command
 }
 
 /// Forks. The parent exits once the child has called the returned closure, or has failed; the child returns.

@@ -2,7 +2,9 @@
 //!
 //! One thread runs the event loop: the control socket, arming and the governor. Another, the pipeline, takes
 //! records from the rings to the files, so that neither a slow disk nor a slow link holds up the other.
+//! Each live output has a thread of its own too.
 
+mod answer;
 mod arming;
 mod assemble;
 pub mod client;
@@ -12,6 +14,7 @@ mod gauges;
 mod governor;
 mod hooks;
 mod launch;
+pub mod live;
 mod metering;
 mod order;
 mod pipeline;
@@ -67,6 +70,7 @@ pub struct Config {
     pub snapshot_limits: SnapshotLimits,
     pub snapshot_interval: Duration,
     pub on_snapshot: Option<String>,
+    pub live: live::Outputs,
     pub attach: Attach,
     pub kernel_attach: KernelAttach,
     /// The cap on kernels that have only perf links.

@@ -1,14 +1,18 @@
 //! The control protocol, as docs/control.md describes it: one line of JSON each way.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Mode, Note, Settings};
+use crate::model::{MetricKind, Mode, Note, Settings};
 
 pub const VERSION: u32 = 1;
 pub const MAX_REQUEST_SIZE: usize = 1 << 20;
+/// The error of any request that comes too late.
+pub const STOPPING: &str = "the collection is stopping";
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "snake_case")]
 pub enum Request {
     Status,
@@ -66,7 +70,26 @@ pub enum Request {
         text: String,
     },
     Snapshot,
+    Statsd {
+        /// Null turns it off.
+        target: Option<String>,
+        #[serde(default)]
+        tags: bool,
+    },
+    Metric(Measurement),
+    /// The status, with the last second's figures for each function.
+    Activity,
     Stop,
+}
+
+/// A value for a StatsD metric.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Measurement {
+    pub name: String,
+    pub kind: MetricKind,
+    pub value: f64,
+    #[serde(default)]
+    pub tags: BTreeMap<String, String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -112,6 +135,8 @@ pub struct Reply {
     pub status: Option<Status>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub threads: Option<Vec<Thread>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub activity: Option<Activity>,
     /// Of a snapshot.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub path: Option<String>,
@@ -147,8 +172,70 @@ pub struct Status {
     /// The names of the functions that metering has disabled, and has labelled.
     pub disabled: Vec<String>,
     pub hotspots: Vec<String>,
+    pub statsd: Option<StatsdStatus>,
+    pub services: Vec<ServiceStatus>,
     #[serde(flatten)]
     pub progress: Progress,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StatsdStatus {
+    pub target: String,
+    pub tags: bool,
+    pub datagrams: u64,
+    /// What went wrong at the last flush.
+    pub error: Option<String>,
+}
+
+impl StatsdStatus {
+    pub fn describe(&self) -> String {
+        format!("{}{}", self.target, if self.tags { " with tags" } else { "" })
+    }
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ServiceStatus {
+    pub name: String,
+    /// None if it is part of an embedding program.
+    pub pid: Option<u32>,
+    pub running: bool,
+    pub delivered: u64,
+    pub lost: u64,
+    /// Those that were carried out, and those that were not.
+    pub commands: u64,
+    pub refused: u64,
+}
+
+/// The last period, of about a second.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Activity {
+    /// When it ended; 0 until one has.
+    pub time_ns: u64,
+    pub period_ns: u64,
+    pub overhead: f64,
+    /// The busiest first.
+    pub functions: Vec<FunctionActivity>,
+    /// The quietest functions, if there are too many.
+    pub omitted: usize,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct FunctionActivity {
+    pub name: String,
+    /// Since the collection began.
+    pub calls: u64,
+    pub calls_per_second: f64,
+    pub errors_per_second: f64,
+    pub total_ns_per_second: u64,
+    pub self_ns_per_second: u64,
+    /// Over the last five to ten periods.
+    pub p99_ns: Option<u64>,
+    pub mode: Mode,
+    pub interval: u32,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -12,7 +12,8 @@ use tokio::time::{Instant, sleep_until};
 
 use super::collection::Collection;
 use super::hooks::Hooks;
-use super::pipeline::Feedback;
+use super::live::Live;
+use super::pipeline::{Feedback, Message};
 use super::protocol::{Progress, Reply, Request};
 use super::registry::Claim;
 use super::server::{Order, Server};
@@ -86,6 +87,7 @@ pub struct Daemon {
     /// On the process tracepoints.
     pub links: Vec<Link>,
     pub hooks: Hooks,
+    pub live: Live,
     pub chores: Chores,
     pub child: Option<Child>,
 }
@@ -98,6 +100,18 @@ pub struct Chores {
     /// Clearing them costs as much as arming, so a process that forks all the time gets it only this often.
     next_clearing: Option<Instant>,
     has_warned_of_cost: bool,
+    /// The probes' time and the traced CPU time, when the overhead was last reported.
+    times_ns: (u64, u64),
+}
+
+impl Chores {
+    /// Tells the live outputs what share the probes have taken since the last time.
+    fn report_overhead(&mut self, collection: &Collection) {
+        let (spent_ns, cpu_ns) = (collection.governor.spent_ns, collection.cpu.total_ns);
+        let before = std::mem::replace(&mut self.times_ns, (spent_ns, cpu_ns));
+        let share = spent_ns.saturating_sub(before.0) as f64 / cpu_ns.saturating_sub(before.1).max(1) as f64;
+        collection.pipeline.send(Message::Overhead(share.min(1.0)));
+    }
 }
 
 impl Daemon {
@@ -136,12 +150,11 @@ impl Daemon {
                 _ = hang_up.recv() => return signalled(Signal::HUP),
                 Some(_) = async { Some(target.as_ref()?.readable().await) } => return Ok(Ending { reason: "the process ended", ..Ending::default() }),
                 Some(()) = async { sleep_until(end?).await; Some(()) } => return Ok(Ending { reason: "--duration", ..Ending::default() }),
-                Some(Order { request, is_privileged, reply }) = self.server.orders.recv() => {
-                    if matches!(request, Request::Stop) {
-                        return Ok(Ending { reason: "ctl stop", signal: None, stopper: Some(reply) });
+                Some(order) = self.server.orders.recv() => {
+                    if matches!(order.request, Request::Stop) {
+                        return Ok(Ending { reason: "ctl stop", signal: None, stopper: Some(order.reply) });
                     }
-                    let pending = self.obey(request, is_privileged).await;
-                    tokio::spawn(async move { reply.send(async { pending?.await }.await.into()) });
+                    self.take_order(order, "ctl snapshot").await;
                 }
                 Some(feedback) = self.feedback.recv() => self.take_feedback(feedback),
                 () = sleep_until(next_chores) => {
@@ -160,20 +173,34 @@ impl Daemon {
                         watcher.arm(&mut self.collection, &file, plan);
                     }
                 }
+                // Last, so that no service can keep the loop from its other work.
+                Some(order) = self.live.orders.recv() => self.take_order(order, "a service").await,
             }
         }
     }
 
-    async fn obey(&mut self, request: Request, is_privileged: bool) -> Result<Pending> {
+    async fn take_order(&mut self, Order { request, is_privileged, reply }: Order, asker: &'static str) {
+        let pending = self.obey(request, is_privileged, asker).await;
+        tokio::spawn(async move { reply.send(async { pending?.await }.await.into()) });
+    }
+
+    async fn obey(&mut self, request: Request, is_privileged: bool, asker: &'static str) -> Result<Pending> {
         let (Request::ProbeAdd { spec } | Request::ProbeRemove { spec }) = &request else {
             self.check_in(
-                if matches!(request, Request::Status | Request::Threads | Request::MeterFlag { .. }) {
+                if matches!(
+                    request,
+                    Request::Status
+                        | Request::Activity
+                        | Request::Threads
+                        | Request::Metric(_)
+                        | Request::MeterFlag { .. }
+                ) {
                     STALL_LIMIT
                 } else {
                     BUSY_LIMIT
                 },
             );
-            return self.collection.steer(request);
+            return self.answer(request, asker);
         };
         let work = self.collection.prepare_probe_change(
             spec,
@@ -228,6 +255,7 @@ impl Daemon {
         collection.arming.tidy();
         collection.arming.kernel.flush_log();
         self.hooks.reap();
+        self.live.do_chores(&collection.pipeline);
         collection.drop_overwritten();
         collection.take_refusals().iter().for_each(warn);
         let (chores, began) = (&mut self.chores, Instant::now());
@@ -239,6 +267,7 @@ impl Daemon {
         if chores.rounds.is_multiple_of(4) {
             collection.publish_estimates();
             collection.sweep_metering();
+            chores.report_overhead(collection);
             chores.has_warned_of_cost = chores.has_warned_of_cost || collection.warn_of_cost();
             let _ = sd_notify::notify(false, &[sd_notify::NotifyState::Watchdog]);
         }
@@ -247,11 +276,13 @@ impl Daemon {
 
     async fn finish(mut self, ending: Result<Ending>) -> Result<Outcome> {
         let _ = sd_notify::notify(false, &[sd_notify::NotifyState::Stopping]);
+        self.live.stop_listening();
         let collection = &mut self.collection;
         collection.arming.kernel.guardian.check_in(None);
         collection.recover_from_stall();
         collection.take_verdicts(1..collection.plan.end());
         collection.govern(0);
+        self.chores.report_overhead(collection);
         collection.publish_estimates();
         collection.tables.settings().running.set(0);
         collection.arming.disarm_all();
@@ -271,6 +302,7 @@ impl Daemon {
                 self.hooks.run(&path);
             }
         }
+        self.live.finish().await;
         drop(self.claim);
         let Ending { signal, stopper, .. } = ending?;
         if let Some(stopper) = stopper {

@@ -9,7 +9,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::timeout;
 
-use super::protocol::{MAX_REQUEST_SIZE, Reply, Request, to_line};
+use super::protocol::{MAX_REQUEST_SIZE, Reply, Request, STOPPING, to_line};
 
 const MAX_CLIENTS: u32 = 128;
 const CLIENT_PATIENCE: Duration = Duration::from_secs(5);
@@ -74,6 +74,6 @@ async fn answer(
     timeout(CLIENT_PATIENCE, reader.read_until(b'\n', &mut line)).await.context("no request came")??;
     let (reply, answer) = oneshot::channel();
     let order = Order { request: Request::parse(&line)?, is_privileged, reply };
-    orders.send(order).await.map_err(|_| anyhow!("the collection is stopping"))?;
-    answer.await.map_err(|_| anyhow!("the collection is stopping"))
+    orders.send(order).await.map_err(|_| anyhow!(STOPPING))?;
+    answer.await.map_err(|_| anyhow!(STOPPING))
 }

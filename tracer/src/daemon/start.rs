@@ -11,6 +11,7 @@ use super::assemble::Assembler;
 use super::collection::Collection;
 use super::governor::Governor;
 use super::hooks::Hooks;
+use super::live::Live;
 use super::pipeline::{Message, Pipeline};
 use super::recorder::Recorder;
 use super::registry::Claim;
@@ -94,6 +95,8 @@ impl Daemon {
             checkpoint_size,
         )
         .spawn(rings)?;
+        let outputs = std::mem::take(&mut config.live);
+        let live = Live::start(outputs, &name, config.invoker.as_ref(), config.snapshot_interval, &pipeline)?;
         let (governor, (wishes, metering, descriptors, cpu, refused)) =
             (Governor::new(started_ns), Default::default());
         let collection = Collection {
@@ -124,6 +127,7 @@ impl Daemon {
             feedback,
             links,
             hooks,
+            live,
             chores: Chores::default(),
             child: None,
         })

@@ -1,17 +1,15 @@
-//! Carries out `ctl` requests.
+//! Carries out the requests that change what is recorded.
 
 use std::future::Future;
 use std::pin::Pin;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use tokio::sync::oneshot;
+use anyhow::{Context, Result, ensure};
 
 use super::Rules;
 use super::collection::Collection;
 use super::pipeline::Message;
-use super::protocol::{Reply, Request, Status, Throttled};
-use crate::kernel::monotonic_ns;
-use crate::model::{Mode, Note};
+use super::protocol::{Reply, Request};
+use crate::model::Note;
 use crate::plan::{Plan, unmatched};
 use crate::spec::{Filters, MeterSpec, Pattern, ProbeSpec, SampleRule, units};
 use crate::text::{counted, grouped, percent};
@@ -22,6 +20,10 @@ const MAX_RULES: usize = 10_000;
 
 /// A reply that may still be waiting for the pipeline, or for links to close.
 pub type Pending = Pin<Box<dyn Future<Output = Result<Reply>> + Send>>;
+
+pub fn at_once(reply: Reply) -> Pending {
+    Box::pin(async { Ok(reply) })
+}
 
 pub struct ProbeChange {
     spec: ProbeSpec,
@@ -49,7 +51,7 @@ pub fn parse_filters(add: &[String], subtract: &[String]) -> Result<Filters> {
 }
 
 impl Collection {
-    /// Stopping, and changes to the probes, are the event loop's to handle.
+    /// Marks, and changes to the rules.
     pub fn steer(&mut self, request: Request) -> Result<Pending> {
         let (mut rules, armed_before) = (self.config.rules.clone(), self.armed_count());
         let (mut typed, mut message) = (Vec::new(), None);
@@ -59,30 +61,11 @@ impl Collection {
         );
         let everything = "that empties the add list, which would trace every probed function\n  add --all if you mean that";
         match request {
-            Request::Status => {
-                let status = self.status();
-                return Ok(self.ask(Message::Progress, move |progress| {
-                    let state =
-                        if progress.write_error.is_some() { "write_error".to_owned() } else { status.state };
-                    Ok(Reply { status: Some(Status { progress, state, ..status }), ..Reply::default() })
-                }));
-            }
-            Request::Threads => {
-                return Ok(self.ask(Message::Threads, |threads| {
-                    Ok(Reply { threads: Some(threads), ..Reply::default() })
-                }));
-            }
-            Request::Snapshot => {
-                return Ok(self.ask(Message::Snapshot, |path| {
-                    let path = std::path::absolute(path?)?.display().to_string();
-                    Ok(Reply { path: Some(path.clone()), ..Reply::saying(path) })
-                }));
-            }
             Request::Mark { text } => {
                 ensure!(text.len() <= MAX_MARK_LENGTH, "a mark may be at most {MAX_MARK_LENGTH} bytes long");
                 self.pipeline.send(Message::Note(Note::Mark { text: text.clone() }));
                 self.pass_checkpoints(&text);
-                return Ok(Box::pin(async { Ok(Reply::default()) }));
+                return Ok(at_once(Reply::default()));
             }
             Request::FilterAdd { pattern } => typed.push(add_to(&mut rules.filters.add, &pattern)?),
             Request::FilterExclude { pattern } => typed.push(add_to(&mut rules.filters.subtract, &pattern)?),
@@ -149,9 +132,17 @@ impl Collection {
                 let pattern = pattern.as_deref().map(parse_pattern).transpose()?;
                 let warnings = unmatched(&self.plan, &pattern);
                 self.set_flag(on, pid, tid, pattern)?;
-                return Ok(Box::pin(async { Ok(Reply { warnings, ..Reply::default() }) }));
+                return Ok(at_once(Reply { warnings, ..Reply::default() }));
             }
-            Request::Stop | Request::ProbeAdd { .. } | Request::ProbeRemove { .. } => {
+            Request::Stop
+            | Request::ProbeAdd { .. }
+            | Request::ProbeRemove { .. }
+            | Request::Status
+            | Request::Activity
+            | Request::Threads
+            | Request::Snapshot
+            | Request::Statsd { .. }
+            | Request::Metric(_) => {
                 unreachable!("the event loop handles it")
             }
         }
@@ -234,49 +225,6 @@ impl Collection {
             closed.await;
             Ok(Reply { warnings, ..Reply::saying(message) })
         })
-    }
-
-    fn ask<T: Send + 'static>(
-        &self,
-        question: fn(oneshot::Sender<T>) -> Message,
-        to_reply: impl FnOnce(T) -> Result<Reply> + Send + 'static,
-    ) -> Pending {
-        let (sender, answer) = oneshot::channel();
-        self.pipeline.send(question(sender));
-        Box::pin(async move { to_reply(answer.await.map_err(|_| anyhow!("the collection is stopping"))?) })
-    }
-
-    /// Without what only the pipeline knows.
-    fn status(&self) -> Status {
-        let throttled = self.plan.all().take(self.wishes.len()).filter_map(|(number, planned)| {
-            let tally = self.tally(number);
-            matches!(tally.mode, Mode::Thinned | Mode::Disarmed).then(|| Throttled {
-                name: planned.function.name.clone(),
-                mode: tally.mode,
-                interval: tally.interval,
-            })
-        });
-        let names = |numbers: &std::collections::HashSet<u32>| {
-            let mut names: Vec<_> =
-                numbers.iter().map(|&number| self.plan.get(number).function.name.clone()).collect();
-            names.sort();
-            names
-        };
-        Status {
-            disabled: names(&self.metering.disabled),
-            hotspots: names(&self.metering.hotspots),
-            name: self.name.clone(),
-            pid: std::process::id(),
-            state: if self.is_full { "full" } else { "recording" }.to_owned(),
-            directory: std::path::absolute(&self.config.output).unwrap_or_default().display().to_string(),
-            uptime_ns: monotonic_ns() - self.started_ns,
-            settings: self.settings(),
-            probed: self.plan.probed().count(),
-            armed: if self.is_full { 0 } else { self.armed_count() },
-            overhead: self.overhead(),
-            throttled: throttled.collect(),
-            ..Status::default()
-        }
     }
 }
 

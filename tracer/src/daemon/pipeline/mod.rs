@@ -1,28 +1,31 @@
 //! The thread that drains the rings, orders their records and writes the trace.
 
+mod checkpoint;
+mod counts;
+mod handle;
+mod status;
+
 use std::collections::BTreeMap;
-use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::io::{self, PipeReader, Read};
 use std::ops::ControlFlow;
 use std::os::fd::AsFd;
-use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
-use tokio::sync::oneshot;
 use tracer_common::record::{Head, Lifecycle, kind};
 use zerocopy::FromBytes;
 
+pub use handle::{Feedback, Handle, Message};
+
 use super::assemble::Assembler;
+use super::live::Hub;
 use super::order::{Item, Sorter};
-use super::protocol::{OpenCall, Progress, Thread};
+use super::protocol::Progress;
 use super::recorder::Recorder;
-use super::triggers::{AFTERMATH_NS, Triggers};
+use super::triggers::Triggers;
 use crate::kernel::{Record, Rings, Tables, monotonic_ns};
-use crate::model::{Consumer, Event, Function, GapCause, Mode, Note, Tally};
-use crate::plan::capture::Capture;
+use crate::model::{Consumer, Event, Note, Tally};
 use crate::symbols::processes::Mapping;
-use crate::text::{counted, say, warn};
 
 const MS: u64 = 1_000_000;
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -34,29 +37,6 @@ const LOSS_INTERVAL_NS: u64 = 100 * MS;
 const SWEEP_INTERVAL_NS: u64 = 2000 * MS;
 const QUEUE_LENGTH: usize = 1 << 14;
 
-/// From the event loop. Each takes effect at its place among the records.
-pub enum Message {
-    Functions(Vec<(Function, Option<Arc<Capture>>)>),
-    Note(Note),
-    /// A process that is in scope.
-    Process(u32),
-    /// Functions' modes and estimates. The pipeline fills in the counts.
-    Tallies(Vec<(u32, Tally)>),
-    Progress(oneshot::Sender<Progress>),
-    Threads(oneshot::Sender<Vec<Thread>>),
-    Snapshot(oneshot::Sender<anyhow::Result<PathBuf>>),
-    Finish(String),
-}
-
-/// To the event loop.
-pub enum Feedback {
-    Forked,
-    /// With the CPU time of its last thread.
-    Exited(u32, u64),
-    SnapshotDone(PathBuf),
-    Full,
-}
-
 enum Other {
     Lifecycle(Lifecycle),
     /// A record with values.
@@ -65,34 +45,10 @@ enum Other {
     Message(Message),
 }
 
-pub struct Handle {
-    queue: mpsc::SyncSender<(u64, Message)>,
-    bell: PipeWriter,
-    thread: JoinHandle<Progress>,
-}
-
-impl Handle {
-    pub fn send(&self, message: Message) {
-        let is_urgent = !matches!(message, Message::Tallies(_));
-        // If the pipeline has died, `finish` reports it.
-        if self.queue.send((monotonic_ns(), message)).is_ok() && is_urgent {
-            let _ = (&self.bell).write(&[0]);
-        }
-    }
-
-    pub fn is_alive(&self) -> bool {
-        !self.thread.is_finished()
-    }
-
-    pub fn finish(self, reason: &str) -> anyhow::Result<Progress> {
-        self.send(Message::Finish(reason.to_owned()));
-        self.thread.join().map_err(|_| anyhow::anyhow!("the thread that writes the trace failed"))
-    }
-}
-
 struct Output {
     recorder: Recorder,
     triggers: Triggers,
+    live: Hub,
 }
 
 impl Consumer for Output {
@@ -100,6 +56,7 @@ impl Consumer for Output {
     fn event(&mut self, event: &Event) -> ControlFlow<()> {
         self.recorder.encoder.add(event);
         self.triggers.see(event);
+        self.live.see(event);
         ControlFlow::Continue(())
     }
 }
@@ -122,6 +79,8 @@ pub struct Pipeline {
     losses: ([u64; 3], u64),
     /// When the last sweep was, the events stored by then, and their rate since the one before.
     swept: (u64, u64, u64),
+    /// As the event loop last reported it.
+    overhead: f64,
     stop_reason: Option<String>,
 }
 
@@ -134,8 +93,11 @@ impl Pipeline {
         clock_offset_ns: u64,
         checkpoint_size: usize,
     ) -> Self {
-        let (tables, output, now_ns) =
-            (Arc::clone(&assembler.tables), Output { recorder, triggers }, monotonic_ns() + clock_offset_ns);
+        let (tables, output, now_ns) = (
+            Arc::clone(&assembler.tables),
+            Output { recorder, triggers, live: Hub::default() },
+            monotonic_ns() + clock_offset_ns,
+        );
         let (losses, swept) = (([0; 3], now_ns), (now_ns, 0, 0));
         Self {
             tables,
@@ -150,6 +112,7 @@ impl Pipeline {
             tallies: Vec::new(),
             losses,
             swept,
+            overhead: 0.0,
             stop_reason: None,
         }
     }
@@ -255,6 +218,7 @@ impl Pipeline {
                 self.tallies
                     .resize(self.assembler.functions.len(), Tally { interval: 1, ..Tally::default() });
                 self.output.triggers.learn(&self.assembler.functions);
+                self.output.live.learn(&self.assembler.functions);
             }
             Message::Note(note) => {
                 self.note(time_ns, &note);
@@ -271,9 +235,14 @@ impl Pipeline {
             }
             Message::Progress(reply) => drop(reply.send(self.progress())),
             Message::Threads(reply) => drop(reply.send(self.threads(time_ns))),
-            Message::Snapshot(reply) => {
-                drop(reply.send(self.snapshot(time_ns, "manual", "ctl snapshot", String::new())))
+            Message::Snapshot(asker, reply) => {
+                drop(reply.send(self.snapshot(time_ns, "manual", asker, String::new())))
             }
+            Message::Live(change) => {
+                let pulse = self.pulse(time_ns);
+                self.output.live.change(change, &self.assembler.functions, pulse);
+            }
+            Message::Overhead(share) => self.overhead = share,
             Message::Finish(reason) => self.stop_reason = Some(reason),
         }
     }
@@ -290,6 +259,10 @@ impl Pipeline {
             self.swept = (now_ns, events, (events - self.swept.1) * 1000 / ((now_ns - self.swept.0) / MS));
             self.assembler.sweep(now_ns, &mut self.output);
             self.write_counts(now_ns);
+        }
+        self.output.live.flush();
+        if self.output.live.is_pulse_due(now_ns) {
+            self.output.live.pulse(self.pulse(now_ns));
         }
         let recorder = &mut self.output.recorder;
         if recorder.encoder.oldest_ns().is_some_and(|oldest_ns| now_ns >= oldest_ns + MAX_BLOCK_AGE_NS)
@@ -319,6 +292,8 @@ impl Pipeline {
             self.checkpoint(now_ns);
         }
         self.output.recorder.close(now_ns, reason);
+        self.output.live.see(&Event::Note(now_ns, &Note::Stop { reason: reason.to_owned() }));
+        self.output.live.close(self.pulse(now_ns));
         self.output
             .recorder
             .snapshots
@@ -335,158 +310,5 @@ impl Pipeline {
 
     fn note(&mut self, time_ns: u64, note: &Note) {
         let _ = self.output.event(&Event::Note(time_ns, note));
-    }
-
-    fn report_losses(&mut self, now_ns: u64) {
-        let settings = self.tables.settings();
-        let totals = [
-            settings.lost.get() + self.assembler.orphans,
-            settings.missed_returns.get(),
-            settings.too_deep.get(),
-        ];
-        let (reported, since_ns) = std::mem::replace(&mut self.losses, (totals, now_ns));
-        for (index, cause) in
-            [GapCause::Overflow, GapCause::MissedReturn, GapCause::TooDeep].into_iter().enumerate()
-        {
-            match totals[index] - reported[index] {
-                0 => {}
-                calls if cause == GapCause::TooDeep => {
-                    self.note(now_ns, &Note::Gap { cause, lost: 0, since_ns, detail: counted(calls, "call") })
-                }
-                lost => {
-                    self.assembler.valuer.stamps.forget_all();
-                    self.note(now_ns, &Note::Gap { cause, lost, since_ns, detail: String::new() });
-                }
-            }
-        }
-    }
-
-    fn write_counts(&mut self, now_ns: u64) {
-        for number in 1..self.tallies.len() {
-            if self.tables.function(number as u32).calls.get() != self.tallies[number].counted {
-                self.tally(now_ns, number, Tally { changed: false, ..self.tallies[number] });
-            }
-        }
-    }
-
-    fn tally(&mut self, time_ns: u64, number: usize, tally: Tally) {
-        let tally = Tally { counted: self.tables.function(number as u32).calls.get(), ..tally };
-        self.tallies[number] = Tally { changed: false, ..tally };
-        if tally.changed {
-            self.assembler.valuer.note_tally(
-                number as u32,
-                tally,
-                &self.assembler.functions,
-                time_ns,
-                &mut self.output,
-            );
-        }
-        // The settings say what is filtered and sampled; a function that was never called needs no more.
-        if tally.counted != 0 || tally.throttled {
-            self.output.recorder.encoder.add(&Event::Tally(
-                time_ns,
-                &self.assembler.functions[number],
-                tally,
-            ));
-            self.output.recorder.flush_if_large();
-        }
-    }
-
-    /// Says again what still holds, the most telling first, for as long as there is room.
-    fn checkpoint(&mut self, now_ns: u64) {
-        let (recorder, assembler, mut room) =
-            (&mut self.output.recorder, &self.assembler, self.checkpoint_size);
-        let mut add = |put: &dyn Fn(&mut crate::format::Encoder)| {
-            if room > 0 {
-                let before = recorder.encoder.size();
-                put(&mut recorder.encoder);
-                room = room.saturating_sub(recorder.encoder.size() - before);
-                recorder.flush_if_large();
-            }
-        };
-        let processes = || assembler.processes.iter();
-        self.settings.iter().for_each(|note| add(&|encoder| encoder.add(&Event::Reminder(now_ns, note))));
-        assembler
-            .stacks()
-            .for_each(|stack| add(&|encoder| encoder.add_stack(stack, &assembler.functions, now_ns)));
-        processes()
-            .for_each(|(_, process)| add(&|encoder| encoder.add(&Event::Reminder(now_ns, &process.note))));
-        for (function, tally) in assembler.functions.iter().zip(&self.tallies).skip(1) {
-            let tally = Tally { counted: self.tables.function(function.index).calls.get(), ..*tally };
-            if tally.counted != 0 || tally.mode == Mode::Disarmed {
-                add(&|encoder| encoder.add(&Event::Tally(now_ns, function, tally)));
-            }
-            if let Some(note) = self.disabled.get(&function.name).filter(|_| tally.mode == Mode::Disabled) {
-                add(&|encoder| encoder.add(&Event::Reminder(now_ns, note)));
-            }
-        }
-        for (&pid, path) in
-            processes().flat_map(|(pid, process)| process.modules.iter().map(move |path| (pid, path)))
-        {
-            add(&|encoder| encoder.add(&Event::Reminder(now_ns, &Note::Module { pid, path: path.clone() })));
-        }
-        self.definitions.iter().for_each(|note| add(&|encoder| encoder.add(&Event::Reminder(now_ns, note))));
-        recorder.checkpoint_is_due = false;
-    }
-
-    fn take_due_snapshots(&mut self, now_ns: u64, is_last: bool) {
-        for (condition, why) in self.output.triggers.take_due(now_ns, is_last) {
-            match self.snapshot(now_ns, &condition.label(), &condition.to_string(), why.clone()) {
-                Ok(path) => say(format!("snapshot {}: {why}", path.display())),
-                Err(error) => warn(format!("no snapshot of `{condition}`: {error:#}")),
-            }
-        }
-    }
-
-    fn snapshot(
-        &mut self,
-        now_ns: u64,
-        label: &str,
-        condition: &str,
-        detail: String,
-    ) -> anyhow::Result<PathBuf> {
-        self.checkpoint(now_ns);
-        self.note(now_ns, &Note::Snapshot { condition: condition.to_owned(), detail });
-        self.output.recorder.flush();
-        self.output.recorder.snapshots.take(label, now_ns + AFTERMATH_NS)
-    }
-
-    fn progress(&self) -> Progress {
-        let recorder = &self.output.recorder;
-        Progress {
-            events: recorder.events + recorder.encoder.events(),
-            events_per_second: self.swept.2,
-            lost: recorder.all_lost() + recorder.encoder.lost(),
-            too_deep: self.losses.0[2],
-            bytes: recorder.bytes(),
-            write_error: recorder.error().map(str::to_owned),
-            processes: self
-                .assembler
-                .processes
-                .values()
-                .filter_map(|process| process.note.clone().try_into().ok())
-                .collect(),
-        }
-    }
-
-    fn threads(&self, now_ns: u64) -> Vec<Thread> {
-        let thread = |stack: &crate::model::Stack| {
-            let open = |call: &crate::model::OpenCall| OpenCall {
-                name: self.assembler.functions[call.function as usize].name.clone(),
-                age_ns: now_ns.saturating_sub(call.start_ns),
-                disarmed: matches!(self.tallies[call.function as usize].mode, Mode::Disarmed),
-            };
-            let context = &stack.context;
-            Thread {
-                pid: context.pid,
-                tid: stack.tid,
-                name: context.name.clone(),
-                fiber: context.fiber,
-                calls: stack.calls.iter().map(open).collect(),
-            }
-        };
-        let mut threads: Vec<_> = self.assembler.stacks().map(thread).collect();
-        threads.sort_by_key(|thread| (thread.pid, thread.tid, thread.fiber));
-        threads
     }
 }

@@ -1,0 +1,109 @@
+//! Runs `top` in a terminal. Requests are made on other threads, so keys work while a collection is slow to answer.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::sys::signal::{SigHandler, Signal, signal};
+use ratatui::DefaultTerminal;
+use ratatui::crossterm::event;
+
+use super::view::{Action, View};
+use super::{POLL_INTERVAL, Sample, draw};
+use crate::daemon::client;
+use crate::daemon::protocol::Request;
+use crate::text::say;
+
+const KEY_PATIENCE: Duration = Duration::from_millis(50);
+const QUEUE_LENGTH: usize = 16;
+
+static IS_SIGNALLED: AtomicBool = AtomicBool::new(false);
+
+extern "C" fn note_signal(_: libc::c_int) {
+    IS_SIGNALLED.store(true, Ordering::Relaxed);
+}
+
+enum News {
+    Sample(Box<Result<Sample>>),
+    Outcome(String),
+}
+
+pub fn run(name: String, view: View) -> Result<()> {
+    // A hang-up keeps its default action, since it leaves no terminal to restore.
+    for kind in [Signal::SIGINT, Signal::SIGTERM] {
+        // SAFETY: the handler only stores to an atomic.
+        unsafe { signal(kind, SigHandler::Handler(note_signal)) }?;
+    }
+    let ((teller, news), (asker, requests)) =
+        (mpsc::sync_channel(QUEUE_LENGTH), mpsc::sync_channel(QUEUE_LENGTH));
+    let (own_name, own_teller) = (name.clone(), teller.clone());
+    std::thread::spawn(move || {
+        while own_teller.send(News::Sample(Box::new(Sample::take(&own_name)))).is_ok() {
+            std::thread::sleep(POLL_INTERVAL);
+        }
+    });
+    let own_name = name.clone();
+    std::thread::spawn(move || {
+        requests.iter().try_for_each(|request| teller.send(News::Outcome(outcome(&own_name, &request))).ok())
+    });
+    let terminal = ratatui::try_init().context("cannot take over the terminal; try `tracer top --once`");
+    let ending = terminal.and_then(|mut terminal| watch(&mut terminal, view, &news, &asker));
+    ratatui::restore();
+    match ending? {
+        Some(error) if client::is_running(&name) => return Err(error),
+        Some(_) => say(format!("the collection `{name}` has ended")),
+        None => {}
+    }
+    Ok(())
+}
+
+/// Returns why the collection gave no more figures, if that is what ended it.
+fn watch(
+    terminal: &mut DefaultTerminal,
+    mut view: View,
+    news: &mpsc::Receiver<News>,
+    asker: &mpsc::SyncSender<Request>,
+) -> Result<Option<anyhow::Error>> {
+    let mut is_stale = true;
+    while !IS_SIGNALLED.load(Ordering::Relaxed) {
+        if std::mem::take(&mut is_stale) {
+            terminal.draw(|frame| draw::draw(frame, &mut view))?;
+        }
+        if event::poll(KEY_PATIENCE)? {
+            is_stale = true;
+            match event::read()?.as_key_press_event().and_then(|key| view.press(key)) {
+                Some(Action::Quit) => break,
+                Some(Action::Ask(request)) => {
+                    let is_asked = asker.try_send(request).is_ok();
+                    view.message = if is_asked { "asking" } else { "the collection is busy" }.to_owned();
+                }
+                None => {}
+            }
+        }
+        for news in news.try_iter() {
+            is_stale = true;
+            match news {
+                News::Outcome(message) => view.message = message,
+                News::Sample(sample) => match *sample {
+                    Ok(sample) => view.update(sample),
+                    // It answers like this for a moment before it is gone.
+                    Err(error) if error.to_string() == crate::daemon::protocol::STOPPING => {}
+                    Err(error) => return Ok(Some(error)),
+                },
+            }
+        }
+    }
+    Ok(None)
+}
+
+fn outcome(name: &str, request: &Request) -> String {
+    match (client::ask(Some(name), request), request) {
+        (Err(error), _) => format!("error: {}", error.to_string().lines().next().unwrap_or_default()),
+        (Ok(reply), Request::FilterExclude { pattern }) => format!("excluded {pattern}; {}", reply.message),
+        (Ok(reply), Request::FilterRemove { pattern, .. }) => {
+            format!("restored {pattern}; {}", reply.message)
+        }
+        (Ok(reply), _) => format!("snapshot {}", reply.message),
+    }
+}

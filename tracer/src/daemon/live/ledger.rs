@@ -1,0 +1,176 @@
+//! Sums up each function from one pulse to the next, and works out how many calls a recorded one stands for.
+
+use super::Pulse;
+use super::durations::Durations;
+use crate::model::{Call, End, Event, Function, Mode, Tally};
+
+/// Of the calls that were seen to end.
+#[derive(Default)]
+pub struct Seen {
+    pub calls: u64,
+    pub errors: u64,
+    pub total_ns: u64,
+    pub self_ns: u64,
+    pub durations: Durations,
+}
+
+/// One function between two pulses.
+pub struct Period<'a> {
+    pub function: &'a Function,
+    pub tally: Tally,
+    /// Those that happened, recorded or not.
+    pub calls: u64,
+    pub seen: Seen,
+    /// How many calls each seen one stands for: exactly 1 if none was left out.
+    pub weight: f64,
+}
+
+#[derive(Default)]
+struct Entry {
+    seen: Seen,
+    /// Spans have no counter in the kernel, so entries are counted here too.
+    entered: u64,
+    /// The calls in the periods so far, and before the first.
+    reported: u64,
+    /// Calls that no seen call stands for yet. The kernel's count runs ahead of the events, so it can be negative.
+    unweighed: f64,
+    /// At the last pulse, or since, some calls were being left out.
+    was_partial: bool,
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    /// By function number.
+    entries: Vec<Entry>,
+    /// The trace's loss at the last pulse, if there has been one.
+    lost: Option<u64>,
+    has_missed_events: bool,
+}
+
+fn is_partial(tally: &Tally) -> bool {
+    tally.interval > 1 || tally.metered || matches!(tally.mode, Mode::Thinned | Mode::Disarmed)
+}
+
+impl Ledger {
+    #[inline]
+    pub fn see(&mut self, event: &Event) {
+        match event {
+            Event::Enter(call) => self.entry(call.function).entered += 1,
+            Event::Point(call) => {
+                self.entry(call.function).entered += 1;
+                self.count_end(call, false);
+            }
+            Event::Exit(call, exit) if exit.end.is_seen() => {
+                let is_recursive = call.outer.iter().any(|outer| outer.function == call.function.index);
+                let seen = self.count_end(call, exit.end == End::Unwind);
+                seen.total_ns = seen.total_ns.saturating_add(if is_recursive { 0 } else { exit.duration_ns });
+                seen.self_ns = seen.self_ns.saturating_add(exit.self_ns);
+                seen.durations.add(exit.duration_ns);
+            }
+            Event::Tally(_, function, tally) => self.entry(function).was_partial |= is_partial(tally),
+            _ => {}
+        }
+    }
+
+    pub fn note_missed_events(&mut self) {
+        self.has_missed_events = true;
+    }
+
+    /// Ends a period, for every function that has ever been called. The first pulse only sets the baseline.
+    pub fn close<'a>(&mut self, pulse: &'a Pulse) -> Vec<Period<'a>> {
+        let lost_before = self.lost.replace(pulse.lost);
+        let has_loss = std::mem::take(&mut self.has_missed_events) || lost_before != Some(pulse.lost);
+        self.entries.resize_with(self.entries.len().max(pulse.functions.len()), Entry::default);
+        let mut tallies = pulse.tallies.iter().peekable();
+        let close = |(entry, function): (&mut Entry, &'a Function)| {
+            let tally = tallies.next_if(|(number, _)| *number == function.index).map(|(_, tally)| *tally);
+            let tally = tally.or((entry.entered > 0).then(Tally::default))?;
+            let period = entry.close(function, tally, has_loss);
+            if lost_before.is_none() {
+                entry.unweighed = 0.0;
+            }
+            lost_before.map(|_| period)
+        };
+        self.entries.iter_mut().zip(pulse.functions.iter()).filter_map(close).collect()
+    }
+
+    #[inline]
+    fn count_end(&mut self, call: &Call, was_unwound: bool) -> &mut Seen {
+        let seen = &mut self.entry(call.function).seen;
+        seen.calls += 1;
+        seen.errors += u64::from(was_unwound || call.error().is_some());
+        seen
+    }
+
+    #[inline]
+    fn entry(&mut self, function: &Function) -> &mut Entry {
+        if self.entries.len() <= function.index() {
+            self.entries.resize_with(function.index() + 1, Entry::default);
+        }
+        &mut self.entries[function.index()]
+    }
+}
+
+impl Entry {
+    fn close<'a>(&mut self, function: &'a Function, tally: Tally, has_loss: bool) -> Period<'a> {
+        let total = tally.counted.max(self.entered).saturating_add(tally.estimated.unwrap_or(0));
+        // An estimate can shrink, and a counter cannot.
+        let (calls, seen) = (total.saturating_sub(self.reported), std::mem::take(&mut self.seen));
+        self.reported += calls;
+        let was_partial = std::mem::replace(&mut self.was_partial, is_partial(&tally));
+        self.unweighed += calls as f64;
+        let weight = if function.when.is_some() {
+            // The calls that fail its test are left out on purpose, and the others do not stand for them.
+            f64::from(tally.interval.max(1))
+        } else if was_partial || self.was_partial || has_loss {
+            (self.unweighed / seen.calls.max(1) as f64).max(1.0)
+        } else {
+            self.unweighed = self.unweighed.min((calls + seen.calls) as f64);
+            1.0
+        };
+        self.unweighed -= weight * seen.calls as f64;
+        Period { function, tally, calls, seen, weight }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::model::{Stack, Values};
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded(128))]
+        /// Each period has some calls, and the events of its last few come only after its pulse.
+        #[test]
+        fn counts_are_exact_and_weights_add_up_to_them(
+            earlier in 0..1000u64,
+            interval in 1..8u64,
+            periods in proptest::collection::vec((0..200u64, 0..5u64), 1..12),
+        ) {
+            let (functions, stack): (Arc<[Function]>, _) = ([Function::default()].into(), Stack::default());
+            let pulse = |calls| {
+                let tally = Tally { counted: earlier + calls, interval: interval as u32, ..Tally::default() };
+                Pulse { functions: Arc::clone(&functions), tallies: vec![(0, tally)], ..Pulse::default() }
+            };
+            let mut ledger = Ledger::default();
+            assert!(ledger.close(&pulse(0)).is_empty());
+            let (mut made, mut delivered, mut counted, mut weighed) = (0, 0, 0, 0.0);
+            for (calls, late) in periods.into_iter().chain([(interval, 0)]) {
+                made += calls;
+                for _ in (delivered..made - late.min(calls)).filter(|call| call % interval == 0) {
+                    ledger.see(&stack.point(&functions, 0, 0, Values::default()));
+                }
+                delivered = made - late.min(calls);
+                let pulse = pulse(made);
+                let period = ledger.close(&pulse).remove(0);
+                assert!(period.weight == 1.0 || interval > 1);
+                counted += period.calls;
+                weighed += period.weight * period.seen.calls as f64;
+            }
+            assert_eq!(counted, made);
+            assert!((made as f64 - 1e-6..made as f64 + 3.0).contains(&weighed), "{weighed} for {made}");
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! A service that is a process: events go to its stdin, and commands come from its stdout.
+
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::ops::ControlFlow;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, ChildStdin, Command, Stdio};
+
+use anyhow::{Result, anyhow};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
+
+use super::{Commands, Service};
+use crate::daemon::protocol::{Request, VERSION};
+use crate::daemon::{User, launch};
+use crate::model::{Consumer, Event};
+use crate::text::signal_name;
+
+const MAX_LINE_LENGTH: usize = 64 << 10;
+
+/// Writes an event's line of JSON, if it has one.
+pub type WriteEvent = fn(&mut BufWriter<ChildStdin>, &Event) -> io::Result<()>;
+
+pub fn shell(script: &str, collection: &str, user: Option<&User>, is_detached: bool) -> Command {
+    let mut command = launch::shell(script, user);
+    // In a group of its own, it outlives the terminal's interrupt and so gets the last events.
+    command.env("TRACER_NAME", collection).stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0);
+    if is_detached {
+        command.stderr(Stdio::null());
+    }
+    command
+}
+
+/// Dropping it ends the process's whole group.
+pub struct Process {
+    /// It is reaped only then, so until then its id can be nobody else's.
+    child: Child,
+    has_told_of_ending: bool,
+}
+
+impl Process {
+    pub fn start(
+        mut command: Command,
+        write: WriteEvent,
+        mut commands: Commands,
+    ) -> io::Result<(Self, Feeder)> {
+        let mut process = Self { child: command.spawn()?, has_told_of_ending: false };
+        let pipes = process.child.stdin.take().zip(process.child.stdout.take());
+        let (stdin, stdout) = pipes.expect("both are piped");
+        std::thread::Builder::new().name("tracer-commands".to_owned()).spawn(move || {
+            let _ = rustix::process::setpriority_process(None, 0);
+            // Refusals are counted and reported where they happen.
+            requests(BufReader::new(stdout)).for_each(|request| drop(commands.submit(request)));
+        })?;
+        Ok((process, Feeder { out: BufWriter::new(stdin), write, time_ns: 0, is_broken: false }))
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// How it ended, in words.
+    pub fn ending(&self) -> Option<String> {
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        let status = waitid(WaitId::Pid(Pid::from_child(&self.child)), options).ok()??;
+        let signal = status.terminating_signal().map(signal_name);
+        signal.or_else(|| Some(format!("status {}", status.exit_status()?)))
+    }
+
+    /// Likewise, but only once.
+    pub fn news_of_ending(&mut self) -> Option<String> {
+        let ending = self.ending()?;
+        (!std::mem::replace(&mut self.has_told_of_ending, true)).then_some(ending)
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
+        // It may have left its group.
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
+/// A line that is too long is refused piece by piece, so that an endless one is slowed like any babble.
+fn requests(mut output: impl BufRead) -> impl Iterator<Item = Result<Request>> {
+    let mut is_within_long_line = false;
+    std::iter::from_fn(move || {
+        let mut line = Vec::new();
+        (&mut output)
+            .take(MAX_LINE_LENGTH as u64)
+            .read_until(b'\n', &mut line)
+            .ok()
+            .filter(|&size| size > 0)?;
+        let is_cut = line.len() == MAX_LINE_LENGTH && !line.ends_with(b"\n");
+        Some(if std::mem::replace(&mut is_within_long_line, is_cut) || is_cut {
+            Err(anyhow!("a line is longer than the limit of 64 KiB"))
+        } else {
+            parse(&line)
+        })
+    })
+}
+
+/// A request of the control protocol, whose `version` may be left out.
+fn parse(line: &[u8]) -> Result<Request> {
+    let mut fields: serde_json::Map<_, _> = serde_json::from_slice(line).map_err(|error| {
+        anyhow!("a line is no JSON object: {error}\n  stdout is for commands; print to stderr or to a file")
+    })?;
+    fields.entry("version").or_insert(VERSION.into());
+    Request::parse(&serde_json::to_vec(&fields)?)
+}
+
+pub struct Feeder {
+    out: BufWriter<ChildStdin>,
+    write: WriteEvent,
+    /// That of the last event.
+    time_ns: u64,
+    is_broken: bool,
+}
+
+impl Consumer for Feeder {
+    fn event(&mut self, event: &Event) -> ControlFlow<()> {
+        self.time_ns = event.time_ns();
+        self.is_broken = self.is_broken || (self.write)(&mut self.out, event).is_err();
+        if self.is_broken { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
+}
+
+impl Service for Feeder {
+    fn lost(&mut self, events: u64) {
+        let line = serde_json::json!({
+            "kind": "gap", "time_ns": self.time_ns, "pid": 0, "tid": 0, "name": "slow_service",
+            "cause": "slow_service", "lost": events, "since_ns": self.time_ns, "detail": "",
+        });
+        self.is_broken |= writeln!(self.out, "{line}").is_err();
+    }
+
+    fn caught_up(&mut self) {
+        self.is_broken |= self.out.flush().is_err();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_part_of_a_long_line_is_taken_for_a_command() {
+        let (command, padding) = (r#"{"command":"snapshot"}"#, " ".repeat(MAX_LINE_LENGTH));
+        let output = format!("{command}\r\n{padding}{command}\nhello\n[]\n{command}");
+        let verdicts: Vec<bool> = requests(output.as_bytes()).map(|request| request.is_ok()).collect();
+        assert_eq!(verdicts, [true, false, false, false, false, true]);
+    }
+}

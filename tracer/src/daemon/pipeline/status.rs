@@ -1,0 +1,61 @@
+//! What the pipeline tells `ctl` and the live outputs about itself.
+
+use super::Pipeline;
+use crate::daemon::live::Pulse;
+use crate::daemon::protocol::{OpenCall, Progress, Thread};
+use crate::model::{Mode, Note, Tally};
+
+impl Pipeline {
+    pub(super) fn progress(&self) -> Progress {
+        let recorder = &self.output.recorder;
+        Progress {
+            events: recorder.events + recorder.encoder.events(),
+            events_per_second: self.swept.2,
+            lost: recorder.all_lost() + recorder.encoder.lost(),
+            too_deep: self.losses.0[2],
+            bytes: recorder.bytes(),
+            write_error: recorder.error().map(str::to_owned),
+            processes: self
+                .assembler
+                .processes
+                .values()
+                .filter_map(|process| process.note.clone().try_into().ok())
+                .collect(),
+        }
+    }
+
+    pub(super) fn threads(&self, now_ns: u64) -> Vec<Thread> {
+        let thread = |stack: &crate::model::Stack| {
+            let open = |call: &crate::model::OpenCall| OpenCall {
+                name: self.assembler.functions[call.function as usize].name.clone(),
+                age_ns: now_ns.saturating_sub(call.start_ns),
+                disarmed: matches!(self.tallies[call.function as usize].mode, Mode::Disarmed),
+            };
+            let context = &stack.context;
+            Thread {
+                pid: context.pid,
+                tid: stack.tid,
+                name: context.name.clone(),
+                fiber: context.fiber,
+                calls: stack.calls.iter().map(open).collect(),
+            }
+        };
+        let mut threads: Vec<_> = self.assembler.stacks().map(thread).collect();
+        threads.sort_by_key(|thread| (thread.pid, thread.tid, thread.fiber));
+        threads
+    }
+
+    pub(super) fn pulse(&self, time_ns: u64) -> Pulse {
+        let Progress { events, lost, .. } = self.progress();
+        let tallies = (0..).zip(&self.tallies).skip(1).filter_map(|(number, tally)| {
+            let counted = self.tables.function(number).calls.get();
+            (counted != 0 || tally.throttled).then_some((number, Tally { counted, ..*tally }))
+        });
+        let settings = match &self.settings {
+            Some(Note::Settings(settings)) => (**settings).clone(),
+            _ => Default::default(),
+        };
+        let (overhead, tallies) = (self.overhead, tallies.collect());
+        Pulse { time_ns, events, lost, overhead, settings, tallies, ..Pulse::default() }
+    }
+}
