@@ -87,7 +87,7 @@ fn keys_sort_search_exclude_and_take_a_snapshot_at_80_by_24() {
     terminal.press("d");
     terminal.wait_for_text(&["manual"]);
     terminal.press("?");
-    terminal.wait_for_text(&["estimated rate, marked ~.", "Press any key"]);
+    terminal.wait_for_text(&["marked ~.", "Press any key"]);
     terminal.press("Space q");
     terminal.wait_for_text(&["ended with 0", " icanon", " echo "]);
     recording.stop();

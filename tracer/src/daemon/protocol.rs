@@ -228,6 +228,8 @@ pub struct FunctionActivity {
     pub name: String,
     /// Since the collection began.
     pub calls: u64,
+    /// The budget has had it disarmed lately, so its rates are estimates, over the last ten periods.
+    pub estimated: bool,
     pub calls_per_second: f64,
     pub errors_per_second: f64,
     pub total_ns_per_second: u64,

@@ -49,7 +49,7 @@ pub const COLUMNS: [Column; 5] = [
         text: |function| {
             format!(
                 "{}{}",
-                if function.mode == Mode::Disarmed { "~" } else { "" },
+                if function.estimated && function.calls_per_second > 0.0 { "~" } else { "" },
                 rate(function.calls_per_second)
             )
         },

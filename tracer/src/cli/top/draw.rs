@@ -23,7 +23,7 @@ SELF/S   that time, less the recorded calls that it made
 P99      99% of its calls in the last 5 to 10 seconds were no slower
 ERR/S    calls that failed by an --error rule, or were unwound
 Where only 1/N of the calls are recorded, times and errors are scaled up.
-A function that is throttled off has only an estimated rate, marked ~.
+Throttled off, a function has estimates over 10 seconds, marked ~.
 
 r t s p e n    sort by rate, total, self, p99, errors or name
 up, down, j k  select a function; also PgUp, PgDn, Home and End

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use super::durations::Durations;
 use super::ledger::{Ledger, Period};
+use super::rates::{Rates, Smoother};
 use super::{Pulse, Service};
 use crate::daemon::protocol::{Activity, FunctionActivity};
 use crate::model::{Consumer, Event, Mode};
@@ -32,6 +33,8 @@ pub struct Watch {
     /// That of the last pulse that was used.
     time_ns: Option<u64>,
     periods: u64,
+    /// By function number.
+    smoothers: BTreeMap<u32, Smoother>,
     /// By name: the older span's times and the newer's.
     recent: BTreeMap<String, [Durations; 2]>,
 }
@@ -45,14 +48,17 @@ impl Watch {
     /// Overloads add up in one row.
     fn rows(&mut self, periods: Vec<Period>, seconds: f64) -> Vec<FunctionActivity> {
         let mut rows = BTreeMap::<&str, FunctionActivity>::new();
-        for Period { function, tally, calls, seen, weight } in periods {
+        for period in periods {
+            let Rates { calls, amounts: [errors, total_ns, self_ns], is_estimated } =
+                self.smoothers.entry(period.function.index).or_default().rates(&period, seconds);
+            let Period { function, tally, seen, weight, .. } = period;
             let row = rows.entry(&function.name).or_default();
-            let rate = |amount: u64| amount as f64 * weight / seconds;
+            row.estimated |= is_estimated;
             row.calls += tally.counted.saturating_add(tally.estimated.unwrap_or(0));
-            row.calls_per_second += calls as f64 / seconds;
-            row.errors_per_second += rate(seen.errors);
-            row.total_ns_per_second += rate(seen.total_ns) as u64;
-            row.self_ns_per_second += rate(seen.self_ns) as u64;
+            row.calls_per_second += calls;
+            row.errors_per_second += errors;
+            row.total_ns_per_second += total_ns as u64;
+            row.self_ns_per_second += self_ns as u64;
             row.interval = row.interval.max(tally.interval).max(1);
             row.mode = if row.mode == Mode::Full { tally.mode } else { row.mode };
             if seen.durations.samples > 0 {

@@ -11,6 +11,7 @@ mod hub;
 mod ledger;
 mod outlet;
 mod process;
+mod rates;
 mod service;
 pub mod statsd;
 
