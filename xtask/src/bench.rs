@@ -8,6 +8,7 @@ mod exports;
 mod lifecycle;
 mod measure;
 pub mod rig;
+mod server;
 
 use anyhow::{Result, ensure};
 
@@ -18,13 +19,14 @@ use crate::test::{build_binary, build_fixtures};
 
 type Row = fn(&Rig) -> Result<()>;
 
-const ROWS: [(&str, Row); 12] = [
+const ROWS: [(&str, Row); 13] = [
     ("calls", calls::recorded_calls),
     ("values", choosing::values_and_chains),
     ("hotspot", choosing::hotspot),
     ("filtered", calls::filtered_out),
     ("flat-out", calls::flat_out),
     ("budget", budget::sqlite),
+    ("server", server::redis),
     ("estimates", budget::estimates),
     ("start", lifecycle::start_and_stop),
     ("kill", lifecycle::kill),
@@ -49,7 +51,10 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<()> {
     ensure!(arguments.rounds > 0, "--rounds must be at least 1");
     if !arguments.built {
-        apt::install("the benchmark", &["bpftrace", "uftrace", "linux-perf", "libsqlite3-dev", "time"])?;
+        apt::install(
+            "the benchmark",
+            &["bpftrace", "uftrace", "linux-perf", "redis-server", "libsqlite3-dev", "time"],
+        )?;
         build_binary()?;
         build_fixtures("all")?;
         build_fixtures("bench")?;
