@@ -55,7 +55,7 @@ fn a_request_id_crosses_libraries_and_a_span_crosses_threads() {
     let sandbox = Sandbox::with("server libfront.so libstore.so");
     sandbox.write("front.toml", FRONT);
     sandbox.write("store.toml", STORE);
-    sandbox.tracer("--def front.toml --def store.toml --overhead off -- ./server once").succeeded();
+    sandbox.tracer("--def front.toml --def store.toml --overhead off --sample front=9 --when größe<71 --meter exclude:match=jobs+front -- ./server once").succeeded();
     sandbox.write("front.toml", "edited later");
     let (printed, events, report) =
         (sandbox.print("defined.data"), sandbox.events("defined.data"), sandbox.report("defined.data"));
@@ -68,7 +68,6 @@ fn a_request_id_crosses_libraries_and_a_span_crosses_threads() {
             "store(größe=50)  [request=5]",
             "store(größe=51)  [request=5]",
             "store(größe=70)  [request=7]",
-            "store(größe=71)  [request=7]"
         ]
     );
     assert_eq!(
@@ -76,13 +75,7 @@ fn a_request_id_crosses_libraries_and_a_span_crosses_threads() {
         [r#"job(job=2, name="second") = -5 (error)"#, r#"job(job=1, name="first") = 0"#]
     );
     assert_ne!(first(&events, "enter", "job")["tid"], first(&events, "exit", "job")["tid"]);
-    report.assert_exact(&[
-        ("front._.job", 2),
-        ("jobs.queue.finish", 3),
-        ("lagér._.store", 5),
-        ("front._.begin", 2),
-        ("serve", 0),
-    ]);
+    report.assert_exact(&[("front._.job", 2), ("jobs.queue.finish", 3), ("front._.begin", 2), ("serve", 0)]);
     assert_eq!((count(&events, "point", "begin"), report.sum("job", "errors")), (2, 1));
     assert_eq!(events.iter().find(|event| event["kind"] == "definition").unwrap()["text"], FRONT);
     let settings = &sandbox.json("info defined.data")["settings"];

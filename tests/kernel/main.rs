@@ -31,12 +31,18 @@ fn attach(sandbox: &Sandbox, arguments: &str) -> (Target, Recording) {
 /// The calls of a function as `print` shows them, from its name on; of a call that takes two lines, the last.
 #[track_caller]
 fn shown(printed: &str, name: &str) -> Vec<String> {
+    let dotted = format!(".{name}");
     let from_name = |line: &str| {
-        let (_, rest) =
-            line.split_once(&format!(".{name}")).filter(|_| !line.ends_with('{') && !line.contains("-- "))?;
-        (!rest.starts_with(|c: char| c.is_alphanumeric() || c == '_')).then(|| format!("{name}{rest}"))
+        let is_whole = |at: &usize| {
+            !line[at + dotted.len()..].starts_with(|c: char| c.is_alphanumeric() || "_.".contains(c))
+        };
+        line.match_indices(&dotted).map(|(at, _)| at).find(is_whole).map(|at| line[at + 1..].to_owned())
     };
-    printed.lines().filter_map(from_name).collect()
+    printed
+        .lines()
+        .filter(|line| !line.ends_with('{') && !line.contains("-- "))
+        .filter_map(from_name)
+        .collect()
 }
 
 /// The first event of a kind that a function has.

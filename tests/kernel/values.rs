@@ -98,8 +98,9 @@ fn typed_probes_read_each_kind_of_value() {
 fn debug_info_gives_names_and_types() {
     let sandbox = Sandbox::with("values-O0 values-O2 values-go");
     let each = |object| probes(object, &["integers", "mixed", "big", "touch", "cloned"]);
+    let odd = probes("./values-O2", &["after_tight", "foreign"]);
     let recording = sandbox.record(&format!(
-        "{} {} --probe ./values-go:main.greet --args --overhead off",
+        "{odd} {} {} --probe ./values-go:main.greet --args --overhead off",
         each("./values-O0"),
         each("./values-O2")
     ));
@@ -116,6 +117,7 @@ fn debug_info_gives_names_and_types() {
     );
     assert_eq!(shown(&printed, "big"), ["big(first=42) = <passed by value>"; 2]);
     assert_eq!(shown(&printed, "touch"), [r#"touch(string="late") = 108"#; 2]);
+    assert_has(&printed, &["after_tight(whole=<", ">, a=3) = 5", "foreign(a=6, b=7) = 13"]);
     let clone = "cloned(kept=9, dropped=<optimised away>) = <a clone with another convention>";
     assert_eq!(
         shown(&printed, "cloned"),
@@ -135,6 +137,8 @@ fn tests_are_decided_in_the_kernel_and_resources_agree_with_getrusage() {
             "slow(ms: i32)",
             "text(string: str)",
             "fill -> i64",
+            "look(row->cells: u32, row->tag, row->status: hex)",
+            "counted(start: str[length], length: i64)",
         ],
     );
     sandbox.write(
@@ -142,7 +146,7 @@ fn tests_are_decided_in_the_kernel_and_resources_agree_with_getrusage() {
         "[product]\nname = 'use'\n[[event]]\nprobe = './values-O2:consume'\nresources = true",
     );
     let tests = r#"--when 'judged: ret < 0 and path == "/tmp/*" or number == 2' --when '*.*.{outer,slow}: duration > 250ms'
-        --when 'string == "short"' --error 'fill: ret != 16' --when 'fill: error' --snapshot-on error:*.*.fill"#;
+        --when 'look: row != null and row->tag == ABCD' --when 'start == hello' --when 'string == "short"' --error 'fill: ret != 16' --when 'fill: error' --snapshot-on error:*.*.fill"#;
     let finished = sandbox.tracer(&format!("{typed} {tests} --def use.toml -- ./values-O2")).succeeded();
     let (printed, report, events) = (sandbox.print(""), sandbox.report(""), sandbox.events(""));
     let judged = [
@@ -155,6 +159,14 @@ fn tests_are_decided_in_the_kernel_and_resources_agree_with_getrusage() {
         [shown(&printed, "outer"), shown(&printed, "slow"), shown(&printed, "fill")],
         [["outer(ms=300)"], ["slow(ms=300)"], ["fill = 3 (error)"]]
     );
+    assert_eq!(
+        shown(&printed, "look"),
+        [format!(
+            r#"look(row->cells=11, row->tag="ABCD", row->status=0x5, row={})"#,
+            first(&events, "enter", "look")["args"]["row"].as_str().unwrap()
+        )]
+    );
+    assert_eq!(shown(&printed, "counted"), [r#"counted(start="hello", length=5)"#]);
     // One that cannot be judged is kept.
     assert_eq!(shown(&printed, "text"), [r#"text(string="short")"#, "text(string=<unreadable>)"]);
     assert_eq!(

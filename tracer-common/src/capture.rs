@@ -65,7 +65,8 @@ pub mod shape {
     pub const TEXT: u8 = 1;
     /// Also copies as many bytes as the slot `other` says, up to the limit.
     pub const BYTES: u8 = 2;
-    /// The word is whether the first `limit` bytes of the string at it are the descriptor's text `other`.
+    /// The word is whether the first `limit` bytes of the string at it are the descriptor's text `other`,
+    /// and the slot `length` compares with the operand as the flags say.
     pub const MATCH: u8 = 3;
     /// Compares with the operand, for term `other` of the test.
     pub const TERM: u8 = 4;
@@ -74,7 +75,7 @@ pub mod shape {
 /// Bits of [`Fetch::flags`].
 pub mod flag {
     pub const SIGNED: u8 = 1;
-    /// Addresses in the kernel's half are read. Never set for a pointer that a user program supplies.
+    /// Addresses in the kernel's half are read. Never set for a user function's values, nor for a `ustr`.
     pub const KERNEL: u8 = 2;
     /// Done only if its base was unreadable at the entry.
     pub const RETRY: u8 = 4;
@@ -105,7 +106,8 @@ pub struct Fetch {
     pub shape: u8,
     pub other: u8,
     pub flags: u8,
-    pub padding: [u8; 5],
+    pub length: u8,
+    pub padding: [u8; 4],
 }
 
 impl Fetch {
@@ -124,7 +126,8 @@ impl Fetch {
             shape: shape::NUMBER,
             other: slot::ZERO,
             flags: 0,
-            padding: [0; 5],
+            length: slot::ZERO,
+            padding: [0; 4],
         }
     }
 
@@ -228,7 +231,7 @@ pub struct Workspace {
     pub first_slot: u64,
     pub word: u64,
     pub has_failed: u64,
-    /// A bit for each term that holds. Beyond those, a term could not be read.
+    /// A bit for each term that holds, or that could not be judged.
     pub terms: u64,
     pub text: [u64; 8],
     /// With room for the verifier, which does not know that a record's blobs fit in it.

@@ -5,7 +5,7 @@ use core::ffi::c_void;
 use aya_ebpf::helpers::generated as helper;
 use tracer_common::capture::{
     Captured, Descriptor, Fetch, MAX_BLOB, MAX_FETCHES, MAX_KEPT, MAX_READS, MAX_RECORD, MAX_STACK_DEPTH,
-    MAX_TERMS, MAX_TEXTS, Stage, Workspace, flag, shape, slot,
+    MAX_TEXTS, Stage, Workspace, flag, shape, slot,
 };
 use tracer_common::looping::{Step, repeat};
 
@@ -48,11 +48,10 @@ impl Job {
         repeat::<DoFetch, _>(self.stage.count as u32, self);
     }
 
-    /// Whether the record passes the descriptor's test. One that cannot be judged does, so that nothing is missed unseen.
+    /// Whether the record passes the descriptor's test. A term that cannot be judged counts as holding, so that nothing is missed unseen.
     #[inline(always)]
     pub fn passes(&self) -> bool {
-        let terms = self.space().terms;
-        terms >> MAX_TERMS != 0 || self.descriptor.passes(terms as u8)
+        self.descriptor.passes(self.space().terms as u8)
     }
 
     /// Adds the user stack and the kernel's. One that ends properly ends in a zero.
@@ -149,8 +148,7 @@ impl Step<Job> for DoFetch {
         match fetch.shape {
             shape::NUMBER => {}
             shape::TERM => {
-                space.terms |=
-                    u64::from(fetch.holds(space.word)) << (fetch.other & 7) | space.has_failed << MAX_TERMS
+                space.terms |= (u64::from(fetch.holds(space.word)) | space.has_failed) << (fetch.other & 7)
             }
             shape::MATCH => match_text(job, fetch),
             _ => copy_blob(job, fetch),
@@ -211,7 +209,8 @@ fn copy_blob(job: &Job, fetch: &Fetch) {
 fn match_text(job: &Job, fetch: &Fetch) {
     let space = job.space();
     let Some(size) = bounded(u64::from(fetch.limit) + 1, size_of_val(&space.text)) else { return };
-    if space.word == 0 {
+    if space.word == 0 || !fetch.holds(job.slot(fetch.length)) {
+        space.word = 0;
         return;
     }
     // SAFETY: the words are live. Written one by one, they need no call of `memset`.

@@ -53,6 +53,11 @@ pub fn selected<'a>(functions: impl Iterator<Item = &'a Planned>) -> Result<()> 
 }
 
 pub fn survivors(rows: &[Row]) -> Result<()> {
+    if rows.iter().any(|row| row.errors.is_some()) {
+        crate::text::say(
+            "note: this names the functions only; copy their types and rules from the first run's probes",
+        );
+    }
     // A span or a callee that was probed at its call sites is no function of its object, so all are optional.
     let survivors = rows.iter().filter(|row| row.disabled_by.is_none());
     write(survivors.map(|Row { name, object, symbol, .. }| Draft {

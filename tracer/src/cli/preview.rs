@@ -8,7 +8,7 @@ use self::replay::{Replay, Savings};
 use super::{Usage, usage};
 use crate::model::{Consumer, Event};
 use crate::spec::MeterSpec;
-use crate::text::{counted, duration, grouped, percent, say};
+use crate::text::{counted, duration, grouped, percent, say, warn};
 
 #[derive(clap::Args)]
 pub struct Preview {
@@ -44,11 +44,15 @@ impl Chain {
     }
 
     pub fn say_savings(&self) {
-        let Some(Savings { calls, kept, disarmed, disabled_functions, call_cost_ns }) =
-            self.0.as_ref().map(|replay| replay.savings)
-        else {
-            return;
-        };
+        let Some(replay) = &self.0 else { return };
+        let Savings { calls, kept, disarmed, disabled_functions, call_cost_ns, has_late_entries } =
+            replay.savings;
+        replay.unmatched().for_each(|spec| warn(format!("`{spec}` matches no function in the trace")));
+        if has_late_entries {
+            warn(
+                "--when has recorded some calls as they ended, without their callers, so the kernel would choose otherwise",
+            );
+        }
         let share = |part: u64| percent((part as f64 / calls.max(1) as f64 * 1000.0).round() / 1000.0);
         say(format!(
             "the chain would record {} of {} ({})",

@@ -188,7 +188,7 @@ impl Collection {
         }
         for (&(number, added, subtracted), wish) in verdicts.iter().zip(&mut self.wishes) {
             let planned = self.plan.get(number);
-            // A span is sampled with its start.
+            // A span has no sites, and no calls of its own to sample.
             let rules = if planned.is_essential() || planned.sites.is_empty() {
                 &[][..]
             } else {
@@ -256,6 +256,11 @@ impl Collection {
 
     /// Tells the kernel and the trace how these functions are now recorded.
     pub fn publish(&self, numbers: &[u32]) {
+        let spans = numbers
+            .iter()
+            .filter_map(|&number| self.plan.get(number).capture.as_ref())
+            .flat_map(|capture| &capture.spans);
+        let numbers = &numbers.iter().copied().chain(spans.map(|(span, ..)| *span)).collect::<Vec<_>>();
         for &number in numbers {
             let (asked, tally) = (self.wish(number).rate, self.tally(number));
             // The budget's sampling is random, so that it cannot fall in step with the program.
@@ -277,8 +282,15 @@ impl Collection {
     /// Without its count, which the pipeline reads for itself.
     pub fn tally(&self, number: u32) -> Tally {
         let (account, wish) = (&self.governor.accounts[number as usize - 1], self.wish(number));
+        // Nobody counts the spans whose start or end was throttled.
+        let has_missed = self
+            .plan
+            .get(number)
+            .bounds
+            .iter()
+            .any(|&bound| self.governor.accounts[bound as usize - 1].was_throttled);
         Tally {
-            estimated: account.estimated_calls(),
+            estimated: account.estimated_calls().or(has_missed.then_some(0)),
             mode: match () {
                 () if !wish.is_wanted => Mode::Excluded,
                 () if self.metering.disabled.contains(&number) => Mode::Disabled,
@@ -287,7 +299,7 @@ impl Collection {
             metered: self.metering.has_been_on,
             hotspot: self.metering.hotspots.contains(&number),
             interval: wish.rate.interval().saturating_mul(account.interval),
-            throttled: account.was_throttled,
+            throttled: account.was_throttled || has_missed,
             ..Tally::default()
         }
     }

@@ -67,9 +67,9 @@ impl Collection {
                 .enumerate()
                 .for_each(|(place, link)| function.tag(self.metering.generation, place).set(link.tag(name)));
             let patterns = self.metering.flag_patterns.iter().enumerate();
-            function
-                .flag_patterns
-                .set(patterns.map(|(place, pattern)| u64::from(pattern.matches(name)) << place).sum());
+            function.flag_patterns.set(
+                patterns.map(|(place, pattern)| u64::from(pattern.matches_or_names(name)) << place).sum(),
+            );
         }
         self.metering.tagged = self.plan.end() as usize - 1;
     }

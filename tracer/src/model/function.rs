@@ -36,6 +36,9 @@ pub struct Function {
     /// The test that a call must pass to be recorded, if there is one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub when: Option<String>,
+    /// Other events depend on every one of its calls, so it is neither sampled nor metered.
+    #[serde(default, rename = "essential", skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_essential: bool,
 }
 
 impl Function {

@@ -154,15 +154,16 @@ pub fn check_tests(plan: &Plan) -> Result<Vec<String>> {
                 "{flag} `{rule}` matches no probed function\n  they are named: {}",
                 some_of(&names, 6)
             );
+            let items = matching().flat_map(|function| &function.items).map(|item| item.name.as_str());
             let items: Vec<&str> =
-                matching().flat_map(|function| &function.items).map(|item| item.name.as_str()).collect();
+                items.filter(|name| !crate::spec::definition::RESOURCES.contains(name)).collect();
             let there_are = if items.is_empty() {
                 String::new()
             } else {
                 format!("the items are: {}; ", some_of(&items, 10))
             };
             bail!(
-                "{flag} `{rule}` tests something that no probed function has\n  {there_are}declare it in the probe, as in 'libfoo:func(size: u64) -> i32'"
+                "{flag} `{rule}` tests something that no probed function has, or a resource\n  {there_are}declare it in the probe, as in 'libfoo:func(size: u64) -> i32'"
             );
         }
     }

@@ -105,12 +105,14 @@ pub struct Planned {
     /// The typed probe that it was planned from.
     pub typed: Option<String>,
     pub capture: Option<Arc<Capture>>,
+    /// Of a span: the functions that start and end it.
+    pub bounds: Vec<u32>,
 }
 
 impl Planned {
-    /// See [`Capture::is_essential`].
+    /// See [`crate::spec::definition::EventRule::is_essential`].
     pub fn is_essential(&self) -> bool {
-        self.capture.as_ref().is_some_and(|capture| capture.is_essential())
+        self.function.is_essential
     }
 }
 
@@ -265,6 +267,7 @@ impl Plan {
             is_call_site: false,
             typed: None,
             capture: None,
+            bounds: Vec::new(),
         });
         Ok(number)
     }

@@ -220,7 +220,11 @@ impl Plan {
     ) -> Result<()> {
         let options = self.options.capture.clone();
         let needs_types = |(choice, spec): &Chosen| {
-            options.needs_types(spec.signature.as_ref(), spec.event.as_ref(), choice.is_clone)
+            options.needs_types(
+                spec.signature.as_ref(),
+                spec.event.as_ref(),
+                choice.is_clone || matches!(choice.name.language, Language::Cpp | Language::Rust),
+            )
         };
         let addresses: Vec<u64> =
             fresh.iter().filter(|(_, chosen)| needs_types(chosen)).map(|(address, _)| *address).collect();
@@ -245,8 +249,12 @@ impl Plan {
                 .as_ref()
                 .filter(|_| whole.len() == 1)
                 .and_then(|types| Some((types as &dyn Types, types.prototype(choice.address, is_clone)?)));
-            let convention =
-                if choice.name.language == Language::Go { Convention::Go } else { Convention::C };
+            let convention = match choice.name.language {
+                Language::C => Convention::C,
+                Language::Cpp => Convention::Cpp,
+                Language::Rust => Convention::Rust,
+                Language::Go => Convention::Go,
+            };
             let subject = capture::Subject {
                 debug_info,
                 convention,

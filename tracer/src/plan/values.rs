@@ -54,6 +54,7 @@ impl Plan {
                     shown.name == name && (*part == SpanPart::End || shown.role == crate::Role::Argument)
                 })
             };
+            planned.bounds.extend(part.is_start_or_end().then_some(number));
             let function = &mut planned.function;
             for item in own.items.iter().filter(|item| part.is_start_or_end() && is_carried(&item.name)) {
                 if function.items.iter().all(|known| known.name != item.name) {

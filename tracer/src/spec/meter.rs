@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use anyhow::{Context, Error, Result, bail, ensure};
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use tracer_common::meter::{Kind, MAX_LINKS};
 
 use super::{Pattern, units};
@@ -148,7 +148,9 @@ impl<'a> Given<'a> {
     }
 
     fn optional<T>(&self, key: &str, read: fn(&str) -> Result<T>) -> Result<Option<T>> {
-        self.text(key).map(|text| read(text).with_context(|| format!("bad `{key}={text}`"))).transpose()
+        self.text(key)
+            .map(|text| read(text).map_err(|error| anyhow!("bad `{key}={text}`: {error}")))
+            .transpose()
     }
 
     fn get<T>(&self, key: &str, read: fn(&str) -> Result<T>) -> Result<T> {
@@ -333,7 +335,10 @@ impl MeterSpec {
 
     /// One more than the place of the first pattern that the name matches; or 0.
     pub fn tag(&self, name: &str) -> u8 {
-        self.patterns.iter().position(|pattern| pattern.matches(name)).map_or(0, |place| place as u8 + 1)
+        self.patterns
+            .iter()
+            .position(|pattern| pattern.matches_or_names(name))
+            .map_or(0, |place| place as u8 + 1)
     }
 
     pub fn patterns(&self) -> &[Pattern] {
@@ -385,7 +390,7 @@ mod tests {
             ("frequency:every=0", "from 1 up"),
             ("recur:often", "write it alone"),
         ] {
-            let error = format!("{:#}", text.parse::<MeterSpec>().unwrap_err());
+            let error = text.parse::<MeterSpec>().unwrap_err().to_string();
             assert!(error.contains(fix), "{text}: {error}");
         }
     }

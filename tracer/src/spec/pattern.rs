@@ -73,6 +73,11 @@ impl Pattern {
             .any(|parts| parts.iter().zip(name.splitn(3, '.')).all(|(part, name)| part.matches(name)))
     }
 
+    /// For options that are about single functions, where one plain word may also be a function's own name.
+    pub fn matches_or_names(&self, name: &str) -> bool {
+        self.matches(name) || name.rsplit('.').next() == Some(&self.text)
+    }
+
     /// Whether the two mean the same, as `gui` and `gui.*` do.
     pub fn is_same_as(&self, other: &Self) -> bool {
         let is_same = |one: &[Part; 3], other: &[Part; 3]| {

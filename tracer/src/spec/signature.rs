@@ -13,7 +13,7 @@ pub const MAX_ITEMS: usize = 16;
 pub const DEFAULT_TEXT_LENGTH: u16 = 256;
 const DEFAULT_BYTES_LENGTH: u16 = 64;
 const MAX_NAME_LENGTH: usize = 128;
-const TYPES: &str = "i8 i16 i32 i64 u8 u16 u32 u64 hex hex32 ptr bool errno str bytes f32 f64";
+const TYPES: &str = "i8 i16 i32 i64 u8 u16 u32 u64 hex hex32 ptr bool errno str ustr bytes f32 f64";
 
 /// The names of an enumeration's numbers.
 pub type Enumerators = Arc<BTreeMap<i64, String>>;
@@ -48,6 +48,8 @@ pub struct Length {
     /// The item that holds it.
     pub item: Option<String>,
     pub limit: u16,
+    /// It is never read from the kernel's memory, whatever its address.
+    pub is_users: bool,
 }
 
 /// `req->header.len`
@@ -229,6 +231,12 @@ impl TypeSpec {
         let integer = |size, is_signed| Self::Integer { size, is_signed };
         let kind = match word.to_lowercase().as_str() {
             "str" | "string" => return Ok(Self::Text(Length::parse(length, DEFAULT_TEXT_LENGTH)?)),
+            "ustr" => {
+                return Ok(Self::Text(Length {
+                    is_users: true,
+                    ..Length::parse(length, DEFAULT_TEXT_LENGTH)?
+                }));
+            }
             "bytes" => return Ok(Self::Bytes(Length::parse(length, DEFAULT_BYTES_LENGTH)?)),
             "i8" => integer(1, true),
             "i16" => integer(2, true),
@@ -268,7 +276,7 @@ impl TypeSpec {
 impl Length {
     /// `64`, `len`, or `len, 64`.
     fn parse(text: Option<&str>, default: u16) -> Result<Self> {
-        let mut length = Self { item: None, limit: default };
+        let mut length = Self { item: None, limit: default, is_users: false };
         for part in text.into_iter().flat_map(|text| text.split(',')).map(str::trim) {
             if part.starts_with(|c: char| c.is_ascii_digit()) {
                 let limit =

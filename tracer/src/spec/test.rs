@@ -123,10 +123,8 @@ impl FromStr for TestRule {
 }
 
 impl TestRule {
-    /// A pattern of one part may also be the function's own name.
     pub fn applies_to(&self, name: &str) -> bool {
-        let function = name.rsplit('.').next().unwrap_or(name);
-        self.pattern.as_ref().is_none_or(|pattern| pattern.matches(name) || pattern.to_string() == function)
+        self.pattern.as_ref().is_none_or(|pattern| pattern.matches_or_names(name))
     }
 }
 

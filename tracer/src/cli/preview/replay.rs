@@ -66,6 +66,7 @@ pub struct Savings {
     pub disarmed: u64,
     pub disabled_functions: u64,
     pub call_cost_ns: u64,
+    pub has_late_entries: bool,
 }
 
 pub struct Replay {
@@ -131,6 +132,17 @@ impl Replay {
         }
     }
 
+    /// The strategies that have patterns, none of which has matched.
+    pub fn unmatched(&self) -> impl Iterator<Item = &MeterSpec> {
+        let has_matched =
+            |place| self.functions.iter().any(|(state, _)| state.tag(GENERATION, place).get() != 0);
+        self.specs
+            .iter()
+            .enumerate()
+            .filter(move |(place, spec)| !spec.patterns().is_empty() && !has_matched(*place))
+            .map(|(_, spec)| spec)
+    }
+
     fn tally(&self, function: &Function) -> Tally {
         let (state, tally) = &self.functions[function.index()];
         let mode = if state.disabled_by(GENERATION).is_some() { Mode::Disabled } else { tally.mode };
@@ -148,6 +160,7 @@ impl Replay {
                 *self.names.entry(function.name[..end.unwrap_or(0)].to_owned()).or_insert(next)
             });
             let id = FunctionId::new(component % FunctionId::MAX_COMPONENTS, package, function.index + 1);
+            state.flags.set(u32::from(function.is_essential) * tables::Function::ESSENTIAL);
             state.id.set(id.map_or(u64::MAX, |id| id.0));
             self.specs
                 .iter()
@@ -188,9 +201,9 @@ impl Replay {
             let turn = turn(*depth).filter(|_| {
                 state.disabled_by(GENERATION).is_none() && (is_point || (*depth as usize) < MAX_DEPTH)
             });
-            let fate = turn
-                .as_ref()
-                .map_or(Fate::Disarmed, |turn| if turn.enter(true) { Fate::Kept } else { Fate::Skipped });
+            let fate = turn.as_ref().map_or(Fate::Disarmed, |turn| {
+                if turn.enter(true) || call.function.is_essential { Fate::Kept } else { Fate::Skipped }
+            });
             if is_point {
                 turn.iter().for_each(Turn::release);
             } else {
@@ -199,6 +212,7 @@ impl Replay {
             }
             let savings = &mut self.savings;
             (savings.calls, savings.kept) = (savings.calls + 1, savings.kept + u64::from(fate == Fate::Kept));
+            savings.has_late_entries |= call.late.is_some();
             savings.disarmed += u64::from(fate == Fate::Disarmed);
             (fate == Fate::Kept).then(|| match event {
                 Event::Open(_, now_ns) => {

@@ -15,6 +15,7 @@ const PAGE: u64 = 4096;
 pub struct Record<'a> {
     pub header: Captured,
     stage: &'a Stage,
+    in_kernel: bool,
     first_slot: u8,
     words: &'a [[u8; 8]],
     blobs: [&'a [u8]; MAX_FETCHES],
@@ -39,7 +40,7 @@ impl<'a> Record<'a> {
                 *blob = take_blob(&mut rest)?;
             }
         }
-        Some(Self { header, stage, first_slot, words, blobs, rest })
+        Some(Self { header, stage, in_kernel: capture.in_kernel, first_slot, words, blobs, rest })
     }
 
     /// The user stack's return addresses, and the kernel's.
@@ -72,7 +73,7 @@ impl<'a> Record<'a> {
 
     /// Adds the code, if the function's rule says that the call failed.
     pub fn put_error(&self, capture: &Capture, out: &mut Vec<u8>) {
-        if capture.error.as_ref().and_then(|rule| rule.holds(|slot| self.word(slot))) != Some(true) {
+        if !capture.error.as_ref().is_some_and(|rule| rule.holds(|slot| self.word(slot))) {
             return;
         }
         let mut own_name = None;
@@ -116,19 +117,14 @@ impl<'a> Record<'a> {
     }
 
     fn retried(&self, name: &str) -> Option<Value<'a>> {
-        let Form::Blob { slot, is_text, length } =
-            self.stage.shown.iter().find(|shown| shown.name == name)?.form
-        else {
-            return None;
-        };
-        self.blob(slot, is_text, length)
+        self.blob(&self.stage.shown.iter().find(|shown| shown.name == name)?.form)
     }
 
     /// `name` holds the text of an error number.
     fn value<'v>(&'v self, form: &'v Form, name: &'v mut Option<String>) -> Value<'v> {
         let value = match form {
             Form::Number(slot, kind) => self.word(*slot).map(|word| number(word, kind, name)),
-            Form::Blob { slot, is_text, length } => self.blob(*slot, *is_text, *length),
+            Form::Blob { slot, .. } => self.blob(form).or_else(|| self.kernel_address(*slot)),
             Form::CpuShare { total, own, other, is_default } => (|| {
                 // As `getrusage` does: the exact time is split as the ticks were.
                 let (total, own, other) =
@@ -147,7 +143,16 @@ impl<'a> Record<'a> {
         value.unwrap_or(UNREADABLE)
     }
 
-    fn blob(&self, slot: u8, is_text: bool, length: Option<u8>) -> Option<Value<'a>> {
+    /// A kernel function's string that was left unread, because it was to be a user program's.
+    fn kernel_address(&self, slot: u8) -> Option<Value<'a>> {
+        let place = usize::from(slot - self.first_slot);
+        let address = u64::from_le_bytes(self.words[place]);
+        let is_refused = self.in_kernel && !self.stage.fetches[place].has(flag::KERNEL | flag::RETRY);
+        (is_refused && (address as i64) < 0).then_some(Value::Pointer(address))
+    }
+
+    fn blob(&self, form: &Form) -> Option<Value<'a>> {
+        let Form::Blob { slot, is_text, length, is_array } = *form else { return None };
         let whole = length.map_or(Some(0), |length| self.word(length))? as i64;
         let place = usize::from(slot - self.first_slot);
         if self.word(slot)? == 0 && (length.is_none() || whole != 0) {
@@ -155,7 +160,8 @@ impl<'a> Record<'a> {
             return Some(Value::Pointer(0)).filter(|_| !self.stage.fetches[place].has(flag::RETRY));
         }
         let (bytes, limit) = (self.blobs[place], usize::from(self.stage.fetches[place].limit));
-        let (kept, is_cut) = (&bytes[..bytes.len().min(limit)], bytes.len() > limit || whole > limit as i64);
+        let (kept, is_cut) =
+            (&bytes[..bytes.len().min(limit)], (bytes.len() > limit && !is_array) || whole > limit as i64);
         Some(if is_text { Value::Text(kept, is_cut) } else { Value::Bytes(kept, is_cut) })
     }
 }

@@ -161,8 +161,7 @@ impl Valuer {
         let is_partial = tally.mode != Mode::Full || tally.interval > 1;
         let is_span =
             || functions[number as usize].product.is_some() && self.captures[number as usize].is_none();
-        let matters = self.captures[number as usize].as_ref().is_some_and(|capture| capture.is_essential())
-            || is_span();
+        let matters = functions[number as usize].is_essential || is_span();
         if !matters || !(if is_partial { self.partial.insert(number) } else { self.partial.remove(&number) })
         {
             return;

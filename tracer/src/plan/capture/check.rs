@@ -21,13 +21,12 @@ pub struct Check {
 }
 
 impl Check {
-    /// `None` if a word that it needs could not be read.
-    pub fn holds(&self, word: impl Fn(u8) -> Option<u64>) -> Option<bool> {
-        let mut outcomes = self.terms.iter().enumerate();
-        let bits = outcomes.try_fold(0, |bits, (place, term)| {
-            Some(bits | usize::from(term.holds(word(term.base)?)) << place)
-        })?;
-        Some(self.table[bits / 8] >> (bits % 8) & 1 == 1)
+    /// A term whose word could not be read does not hold.
+    pub fn holds(&self, word: impl Fn(u8) -> Option<u64>) -> bool {
+        let holds = |term: &Fetch| word(term.base).is_some_and(|word| term.holds(word));
+        let bits: usize =
+            self.terms.iter().enumerate().map(|(place, term)| usize::from(holds(term)) << place).sum();
+        self.table[bits / 8] >> (bits % 8) & 1 == 1
     }
 }
 
@@ -91,7 +90,10 @@ impl Builder<'_> {
         };
         Ok(Tests {
             error: fitting(event.and_then(|event| event.error.as_ref()), &options.errors).pop(),
-            when: fitting(event.and_then(|event| event.when.as_ref()), &options.when),
+            when: fitting(
+                event.and_then(|event| event.when.as_ref()),
+                if event.is_some_and(|event| event.is_essential()) { &[] } else { &options.when },
+            ),
         })
     }
 
@@ -192,12 +194,12 @@ impl Builder<'_> {
                 Ok(term(slot, number as u64, is_signed))
             }
             Some(Form::Blob { slot, .. }) if operand.eq_ignore_ascii_case("null") => Ok(term(slot, 0, false)),
-            Some(Form::Blob { slot, is_text: true, length }) => {
+            Some(Form::Blob { slot, is_text: true, length, is_array }) => {
                 ensure!(
                     outcomes == flag::EQUAL || outcomes == flag::LESS | flag::GREATER,
                     "strings are compared with == and != only"
                 );
-                let matches = self.add_match(slot, length, operand)?;
+                let matches = self.add_match(slot, length, is_array, operand)?;
                 Ok(term(matches, 1, false))
             }
             Some(Form::Blob { .. }) => {
@@ -212,7 +214,7 @@ impl Builder<'_> {
     }
 
     /// Returns the slot of a word that says whether the string is the operand.
-    fn add_match(&mut self, string: u8, length: Option<u8>, operand: &str) -> Result<u8> {
+    fn add_match(&mut self, string: u8, length: Option<u8>, is_array: bool, operand: &str) -> Result<u8> {
         let unquoted = ['"', '\'']
             .into_iter()
             .find_map(|quote| operand.strip_prefix(quote)?.strip_suffix(quote))
@@ -226,16 +228,24 @@ impl Builder<'_> {
             self.capture.texts.len() < MAX_TEXTS,
             "a function's tests may hold at most {MAX_TEXTS} strings"
         );
-        ensure!(
-            length.is_none() || is_prefix,
-            "a string that has a length of its own is matched by its beginning\n  write \"{text}*\""
-        );
+
         let mut words = [0u64; 8];
         zerocopy::IntoBytes::as_mut_bytes(&mut words)[..text.len()].copy_from_slice(text.as_bytes());
         self.capture.texts.push(words);
-        // One byte more must be the string's end.
-        let (limit, other) = (text.len() as u16 + u16::from(!is_prefix), self.capture.texts.len() as u8 - 1);
-        Ok(self.push(is_at_exit(string), Fetch { shape: shape::MATCH, limit, other, ..Fetch::of(string) }))
+        let (at_exit, size) = (is_at_exit(string), text.len() as u16);
+        let read = self.stage(at_exit).fetches[usize::from(string % slot::EXIT)];
+        // Unless something else says where the string ends, one byte more must be a NUL.
+        let has_nul = !is_prefix && length.is_none() && !(is_array && size == read.limit);
+        let fetch = Fetch {
+            shape: shape::MATCH,
+            limit: size + u16::from(has_nul),
+            other: self.capture.texts.len() as u8 - 1,
+            length: length.unwrap_or(slot::ZERO),
+            operand: length.map_or(0, |_| size.into()),
+            flags: (read.flags & flag::KERNEL) | flag::EQUAL | (u8::from(is_prefix) * flag::GREATER),
+            ..Fetch::of(string)
+        };
+        Ok(self.push_as_is(at_exit, fetch))
     }
 }
 
@@ -286,7 +296,7 @@ mod tests {
             let options = CaptureOptions { when: vec![text.parse().unwrap()], ..CaptureOptions::default() };
             let subject = Subject { signature: spec.signature.as_ref(), ..Subject::new(true) };
             let capture = Capture::plan(&mut crate::Function::default(), &subject, &options, &|| unreachable!()).unwrap().unwrap();
-            assert_eq!(capture.when.unwrap().holds(|slot| Some(words[usize::from(slot)] as u64)), Some(any || all), "{text}");
+            assert_eq!(capture.when.unwrap().holds(|slot| Some(words[usize::from(slot)] as u64)), any || all, "{text}");
         }
     }
 }

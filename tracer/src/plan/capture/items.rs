@@ -107,8 +107,11 @@ impl Builder<'_> {
     fn root_declared(&self) -> Result<Vec<Rooted>> {
         let subject = self.subject;
         let parameters = subject.debug_info.as_ref().map_or(&[][..], |(_, prototype)| &prototype.parameters);
-        let (mut allotter, mut position, mut follows_prototype) =
-            (Allotter::new(subject.convention), 0, subject.is_clone);
+        let (mut allotter, mut position, mut follows_prototype) = (
+            Allotter::new(subject.convention),
+            0,
+            subject.is_clone || (subject.is_unusual() && !parameters.is_empty()),
+        );
         let (mut rooted, mut waiting) = (Vec::<Rooted>::new(), Vec::new());
         for item in self.declared() {
             let root = item.path.as_ref().map(|path| path.root.as_str());
@@ -134,7 +137,12 @@ impl Builder<'_> {
             }
             let usual = match (&item.kind, subject.convention) {
                 (Some(TypeSpec::Float), _) => allotter.float(),
-                (Some(TypeSpec::Text(_)), Convention::Go) if root.is_none() => allotter.words(2, 8),
+                (Some(TypeSpec::Text(_)), Convention::Go | Convention::Rust)
+                | (Some(TypeSpec::Bytes(_)), Convention::Rust)
+                    if root.is_none() =>
+                {
+                    allotter.words(2, 8)
+                }
                 (Some(TypeSpec::Bytes(_)), Convention::Go) if root.is_none() => allotter.words(3, 8),
                 (kind, _) => allotter.words(
                     1,
@@ -149,7 +157,7 @@ impl Builder<'_> {
                     format!("it has only {} arguments\n  leave out `{}`", places.len(), item.name)
                 })?,
                 None if follows_prototype => parameter
-                    .map_or(if subject.is_clone { Place::CLONED } else { Place::UNKNOWN }, |parameter| {
+                    .map_or(if subject.is_clone { Place::CLONED } else { usual }, |parameter| {
                         parameter.place
                     }),
                 None => usual,
@@ -220,7 +228,7 @@ impl Builder<'_> {
                 && matches!(item.kind, Some(TypeSpec::Text(_) | TypeSpec::Bytes(_)));
             let place = match (result, &item.kind) {
                 _ if subject.is_clone => Place::CLONED,
-                (Some(result), None) => result.place,
+                (Some(result), kind) if kind.is_none() || subject.is_unusual() => result.place,
                 _ if is_counted => Place::Pair(Fetch::of(slot::RAX), Fetch::of(slot::RBX)),
                 _ => Place::Word(Fetch::of(slot::RAX)),
             };

@@ -52,6 +52,11 @@ pub struct Subject<'a> {
 }
 
 impl Subject<'_> {
+    /// Its compiler may add, split or drop arguments, so debug info is the better guide to a typed probe's.
+    fn is_unusual(&self) -> bool {
+        matches!(self.convention, Convention::Cpp | Convention::Rust)
+    }
+
     pub fn new(has_exit: bool) -> Self {
         let (signature, event, debug_info, places, errno) = Default::default();
         Self {
@@ -77,6 +82,7 @@ pub enum Form {
         slot: u8,
         is_text: bool,
         length: Option<u8>,
+        is_array: bool,
     },
     /// The part of a CPU time that one of two tick counts stands for.
     CpuShare {
@@ -139,8 +145,14 @@ impl Builder<'_> {
     }
 
     /// Returns the slot of its word.
-    fn push(&mut self, at_exit: bool, mut fetch: Fetch) -> u8 {
-        fetch.flags |= u8::from(self.subject.in_kernel) * flag::KERNEL;
+    fn push(&mut self, at_exit: bool, fetch: Fetch) -> u8 {
+        self.push_as_is(
+            at_exit,
+            Fetch { flags: fetch.flags | (u8::from(self.subject.in_kernel) * flag::KERNEL), ..fetch },
+        )
+    }
+
+    fn push_as_is(&mut self, at_exit: bool, fetch: Fetch) -> u8 {
         let fetches = &mut self.stage(at_exit).fetches;
         fetches.push(fetch);
         // Too many are refused once all are there.
@@ -168,16 +180,18 @@ impl Builder<'_> {
 
 impl CaptureOptions {
     /// Whether debug info could add anything to what a function's events carry.
+    ///
+    /// With `is_unusual`, the arguments may not lie as C would put them.
     pub fn needs_types(
         &self,
         signature: Option<&Signature>,
         event: Option<&Arc<EventRule>>,
-        is_clone: bool,
+        is_unusual: bool,
     ) -> bool {
         let is_tested =
             event.is_some_and(|event| event.takes_args || event.when.is_some() || event.error.is_some());
         let has_fields = |signature: &Signature| {
-            is_clone
+            is_unusual
                 || signature.items.iter().any(|item| item.path.as_ref().is_some_and(|path| path.has_names()))
         };
         self.args
@@ -230,17 +244,10 @@ impl Capture {
         }
         if let Some(event) = subject.event {
             (function.product, function.about) = (Some(event.product.clone()), event.about.clone());
+            function.is_essential = event.is_essential();
         }
         Ok((!function.items.is_empty() || capture.has_kernel_work() || capture.event.is_some())
             .then_some(capture))
-    }
-
-    /// Other events depend on every one of its calls, so it is neither sampled nor metered.
-    pub fn is_essential(&self) -> bool {
-        self.event.as_ref().is_some_and(|event| {
-            event.correlates.len() + event.clears.len() > 0
-                || event.spans.iter().any(|(_, part)| *part == SpanPart::End)
-        })
     }
 
     fn has_kernel_work(&self) -> bool {

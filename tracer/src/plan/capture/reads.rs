@@ -50,7 +50,8 @@ impl Builder<'_> {
 
     /// How a value of the type is shown, or why it cannot be.
     pub(super) fn kind_of(&self, id: TypeId) -> Result<TypeSpec, &'static str> {
-        let text = TypeSpec::Text(Length { item: None, limit: DEFAULT_TEXT_LENGTH });
+        // BTF does not say which pointers a user program has chosen.
+        let text = TypeSpec::Text(Length { item: None, limit: DEFAULT_TEXT_LENGTH, is_users: true });
         Ok(match self.describe(Some(id)) {
             Type::Integer { size, is_signed } => TypeSpec::Integer { size, is_signed },
             Type::Char => TypeSpec::Integer { size: 1, is_signed: true },
@@ -150,6 +151,11 @@ impl Builder<'_> {
         }
         let kind = match (&item.kind, cursor.type_id, place) {
             (Some(kind), ..) => Ok(kind.clone()),
+            // A field of the kernel's own is one that the user has asked for by name.
+            (None, Some(id), _) if !steps.is_empty() => self.kind_of(id).map(|kind| match kind {
+                TypeSpec::Text(length) => TypeSpec::Text(Length { is_users: false, ..length }),
+                kind => kind,
+            }),
             (None, Some(id), _) => self.kind_of(id),
             (None, None, Place::Word(word)) if steps.is_empty() => Ok(TypeSpec::Integer {
                 size: word.size,
@@ -169,10 +175,19 @@ impl Builder<'_> {
             beside.load()?;
             count = Some(beside.fetch);
         }
-        if !matches!(own_type, Type::Array { .. }) {
+        let kind = match (kind, &own_type) {
+            (TypeSpec::Hex { size: 8 }, Type::Integer { size, .. } | Type::Enum { size, .. }) => {
+                TypeSpec::Hex { size: *size }
+            }
+            (kind, _) => kind,
+        };
+        let stands_for_address = matches!(kind, TypeSpec::Text(_) | TypeSpec::Bytes(_) | TypeSpec::Pointer);
+        if !(matches!(own_type, Type::Array { .. }) && stands_for_address) {
             cursor.load()?;
         }
-        let (TypeSpec::Text(Length { limit, .. }) | TypeSpec::Bytes(Length { limit, .. })) = kind else {
+        let (TypeSpec::Text(Length { limit, is_users, .. })
+        | TypeSpec::Bytes(Length { limit, is_users, .. })) = kind
+        else {
             let (size, is_signed) = kind.size();
             let slot =
                 self.push(at_exit, Fetch { size, flags: u8::from(is_signed) * flag::SIGNED, ..cursor.fetch });
@@ -183,11 +198,13 @@ impl Builder<'_> {
             return give_up(self, "length unknown");
         }
         length = length.or(count.map(|count| Ok(self.push(at_exit, count))));
-        let limit = match own_type {
-            Type::Array { length: length @ 1.., .. } if matches!(kind, TypeSpec::Text(_)) => {
-                u64::from(limit).min(length) as u16
+        let (limit, is_array) = match own_type {
+            Type::Array { length, .. }
+                if matches!(kind, TypeSpec::Text(_)) && (1..=limit.into()).contains(&length) =>
+            {
+                (length as u16, true)
             }
-            _ => limit,
+            _ => (limit, false),
         };
         let blob = Blob {
             name: &item.name,
@@ -195,6 +212,8 @@ impl Builder<'_> {
             is_text: matches!(kind, TypeSpec::Text(_)),
             limit,
             length: length.and_then(Result::ok),
+            is_array,
+            is_users,
         };
         self.add_blob(at_exit, &blob, cursor.fetch);
         Ok(())
@@ -208,8 +227,19 @@ impl Builder<'_> {
             None if blob.is_text => (shape::TEXT, slot::ZERO, 0),
             None => (shape::BYTES, slot::ZERO, blob.limit.into()),
         };
-        let slot = self.push(at_exit, Fetch { shape, other, operand, limit: blob.limit, ..pointer });
-        self.show(at_exit, blob.name, blob.role, Form::Blob { slot, is_text: blob.is_text, length });
+        let read = |pointer| Fetch { shape, other, operand, limit: blob.limit, ..pointer };
+        let slot = if blob.is_users && self.subject.in_kernel {
+            let pointer = if pointer.reads == 0 { pointer } else { Fetch::of(self.push(at_exit, pointer)) };
+            self.push_as_is(at_exit, read(pointer))
+        } else {
+            self.push(at_exit, read(pointer))
+        };
+        self.show(
+            at_exit,
+            blob.name,
+            blob.role,
+            Form::Blob { slot, is_text: blob.is_text, length, is_array: blob.is_array },
+        );
         if !at_exit && blob.is_text && self.subject.has_exit {
             self.add_blob(true, blob, Fetch { flags: flag::RETRY, ..Fetch::of(slot) });
         }
@@ -222,4 +252,7 @@ struct Blob<'a> {
     is_text: bool,
     limit: u16,
     length: Option<u8>,
+    /// Its limit is its whole size, so it need not end in a NUL.
+    is_array: bool,
+    is_users: bool,
 }

@@ -57,6 +57,14 @@ pub enum SpanPart {
     End,
 }
 
+impl EventRule {
+    /// Other events depend on every one of its calls, so it is not sampled, metered or tested.
+    pub fn is_essential(&self) -> bool {
+        self.correlates.len() + self.clears.len() > 0
+            || self.spans.iter().any(|(_, part)| part.is_start_or_end())
+    }
+}
+
 impl SpanPart {
     pub fn is_start_or_end(self) -> bool {
         matches!(self, Self::Start | Self::End)
@@ -121,10 +129,20 @@ impl<'a> Events<'a> {
                 || event.when.is_some()
                 || event.correlate.len() + event.clear.len() > 0
             {
-                let why = "a span takes no `kind`, `when`, `resources`, `correlate` or `clear`\n  make its start and end events of their own, and put it there";
+                let why = "a span takes no `kind`, `when`, `resources`, `correlate` or `clear`\n  leave it out, or put it on an event that has a `probe`";
                 return Err(source.error(place, why));
             }
             events.add_span(event, parts)?;
+        }
+        let tested = written
+            .iter()
+            .filter_map(|event| event.get_ref().when.as_ref().zip(event.get_ref().probe.as_ref()));
+        for (when, probe) in tested {
+            let spec = ProbeSpec::parse(probe.get_ref(), enums)?;
+            if events.probed.iter().any(|(own, rule)| own.has_target_of(&spec) && rule.is_essential()) {
+                let why = "this event sets or clears an item, or bounds a span, so all its calls are needed\n  put `when` on other events";
+                return Err(source.error(when.span(), why));
+            }
         }
         Ok(events)
     }

@@ -53,9 +53,11 @@ impl KernelTypes {
         };
         let Raw::FuncProto(raw) = self.0.resolve_chained_type(&function).ok()? else { return None };
         let (mut allotter, type_id) = (Allotter::new(Convention::C), raw.return_type_id().into());
-        let result = Some(self.describe(type_id)).filter(|kind| *kind != Type::Void);
-        let result =
-            result.map(|kind| Parameter { name: "ret".to_owned(), type_id, place: allotter.result(&kind) });
+        let result = (self.describe(type_id) != Type::Void).then(|| Parameter {
+            name: "ret".to_owned(),
+            type_id,
+            place: allotter.result(self, type_id),
+        });
         let parameters =
             raw.parameters.iter().filter(|parameter| !parameter.is_variadic()).map(|parameter| {
                 let type_id = target(parameter);

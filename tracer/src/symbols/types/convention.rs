@@ -11,8 +11,9 @@ const GO_REGISTERS: [u8; 9] =
 pub enum Convention {
     /// System V.
     C,
-    /// The same for scalars, but how a record goes depends on what debug info does not say. C++ and Rust.
-    ScalarsAsC,
+    /// These two are the same for scalars, but how a record goes depends on what debug info does not say.
+    Cpp,
+    Rust,
     Go,
 }
 
@@ -31,6 +32,18 @@ impl Place {
     pub fn on_stack(offset: u64) -> Fetch {
         Fetch { addend: offset as i64, reads: 1, ..Fetch::of(slot::FRAME) }
     }
+}
+
+/// A packed record goes in memory, however small it is.
+fn is_aligned(types: &dyn Types, id: TypeId) -> bool {
+    types.all_members(id).iter().all(|member| match types.describe(member.type_id) {
+        Type::Integer { size, .. } | Type::Enum { size, .. } => {
+            member.is_bit_field || member.offset.is_multiple_of(size.into())
+        }
+        Type::Float { size } => member.offset.is_multiple_of(size),
+        Type::Pointer(_) => member.offset.is_multiple_of(8),
+        _ => true,
+    })
 }
 
 impl Allotter {
@@ -63,15 +76,18 @@ impl Allotter {
     }
 
     /// Call it first: a result that does not fit registers takes a hidden argument.
-    pub fn result(&mut self, kind: &Type) -> Place {
-        match (kind, self.convention) {
+    pub fn result(&mut self, types: &dyn Types, id: TypeId) -> Place {
+        match (types.describe(id), self.convention) {
             (Type::Float { .. }, _) => return Place::FLOATING,
             (Type::CountedText, Convention::Go) => {
                 return Place::Pair(Fetch::of(slot::RAX), Fetch::of(slot::RBX));
             }
             (Type::CountedText, _) => return Place::Pair(Fetch::of(slot::RAX), Fetch::of(slot::RDX)),
-            (Type::Record { size: 17.., .. }, Convention::C | Convention::ScalarsAsC) => _ = self.words(1, 8),
-            (Type::Record { .. }, Convention::C | Convention::Go) => {}
+            (Type::Record { size: 17.., .. }, Convention::C | Convention::Cpp | Convention::Rust) => {
+                _ = self.words(1, 8)
+            }
+            (Type::Record { .. }, Convention::Go) => {}
+            (Type::Record { .. }, Convention::C) if is_aligned(types, id) => {}
             (Type::Record { .. } | Type::Array { .. } | Type::Unknown, _) => self.is_lost = true,
             _ => return Place::Word(Fetch::of(slot::RAX)),
         }
@@ -90,7 +106,8 @@ impl Allotter {
             (Type::Float { size: ..=8 }, _) => return self.float(),
             (Type::CountedText, _) if self.registers.len() != 1 => return self.words(2, 8),
             (Type::Record { size: size @ 1..=16, .. }, Convention::C)
-                if types.all_members(id).iter().all(|member| is_integer(member.type_id)) =>
+                if types.all_members(id).iter().all(|member| is_integer(member.type_id))
+                    && is_aligned(types, id) =>
             {
                 self.words(size.div_ceil(8) as usize, 8);
             }

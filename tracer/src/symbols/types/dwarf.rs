@@ -71,9 +71,8 @@ impl<'data> DwarfTypes<'data> {
                 self.inherited(concrete, gimli::DW_AT_calling_convention),
                 Some((_, AttributeValue::CallingConvention(gimli::DW_CC_nocall)))
             );
-        let is_public = !is_changed
-            && self.inherited(concrete, gimli::DW_AT_external).is_some()
-            && !self.is_rust(concrete);
+        let is_public = matches!(convention, Convention::C | Convention::Cpp)
+            && self.inherited(concrete, gimli::DW_AT_external).is_some();
         let parameters_of = |id| {
             self.children(id)
                 .into_iter()
@@ -89,34 +88,45 @@ impl<'data> DwarfTypes<'data> {
 
         let mut allotter = Allotter::new(convention);
         let type_id = self.type_of(results.first().copied().unwrap_or(concrete));
-        let result = Some(self.describe(type_id))
-            .filter(|kind| *kind != Type::Void)
-            .map(|kind| allotter.result(&kind));
+        let result = (self.describe(type_id) != Type::Void).then(|| allotter.result(self, type_id));
         let result = result.map(|place| Parameter {
             name: "ret".to_owned(),
             type_id,
             place: if is_changed { Place::CLONED } else { place },
         });
-        let parameters = declarations.into_iter().map(|declaration| {
-            let type_id = self.type_of(declaration);
-            let usual = allotter.argument(self, type_id);
-            let place = match instances
-                .get(&declaration)
-                .map_or(Some(OPTIMISED_AWAY), |&own| self.place_at(own, address))
-            {
-                _ if usual == Place::FLOATING
-                    || (is_public && convention != Convention::Go && usual != Place::UNKNOWN) =>
-                {
-                    usual
-                }
+        // Where the convention would put each, and where debug info says that it is.
+        let places = |&id: &TypeId| {
+            (
+                allotter.argument(self, self.type_of(id)),
+                instances.get(&id).map_or(Some(OPTIMISED_AWAY), |&own| self.place_at(own, address)),
+            )
+        };
+        let places: Vec<_> = declarations.iter().map(places).collect();
+        let is_register = |place: &Place| matches!(place, Place::Word(word) if word.base != slot::ZERO);
+        let disagrees = |(usual, stated): &(Place, Option<Place>)| {
+            matches!(usual, Place::Word(_))
+                && stated.is_some_and(|stated| is_register(&stated) && stated != *usual)
+        };
+        // A closure's debug info leaves out what it has captured.
+        let is_usual =
+            !is_changed && !places.iter().any(disagrees) && !self.name(concrete).starts_with("{closure");
+        let parameter = |(&id, (usual, stated)): (&TypeId, (Place, Option<Place>))| {
+            let place = match stated {
+                _ if usual == Place::FLOATING || (is_public && is_usual && usual != Place::UNKNOWN) => usual,
                 Some(place) => place,
-                None if is_changed => Place::CLONED,
                 // Unoptimised code names the slot that its prologue will copy the argument to.
-                None => usual,
+                None if is_usual => usual,
+                None => {
+                    if is_changed {
+                        Place::CLONED
+                    } else {
+                        Place::UNKNOWN
+                    }
+                }
             };
-            Parameter { name: self.name(declaration), type_id, place }
-        });
-        Some(Prototype { parameters: parameters.collect(), result })
+            Parameter { name: self.name(id), type_id: self.type_of(id), place }
+        };
+        Some(Prototype { parameters: declarations.iter().zip(places).map(parameter).collect(), result })
     }
 
     /// `None` if the location is one that holds only after the prologue.
@@ -165,7 +175,7 @@ impl<'data> DwarfTypes<'data> {
             ] => Some(Place::Pair(word(pointer)?, word(length)?)),
             [Operation::UnsignedConstant { value }, Operation::StackValue] => constant(*value as i64),
             [Operation::SignedConstant { value }, Operation::StackValue] => constant(*value),
-            _ if is_for_entry && operations.contains(&Operation::StackValue) => Some(OPTIMISED_AWAY),
+            _ if operations.contains(&Operation::StackValue) => Some(OPTIMISED_AWAY),
             _ => None,
         }
     }
@@ -180,10 +190,6 @@ impl<'data> DwarfTypes<'data> {
         Some(language)
     }
 
-    fn is_rust(&self, id: TypeId) -> bool {
-        self.language(id) == Some(gimli::DW_LANG_Rust)
-    }
-
     /// `None` for assembly, whose debug info says nothing of arguments.
     fn convention(&self, id: TypeId) -> Option<Convention> {
         match self.language(id)? {
@@ -194,7 +200,8 @@ impl<'data> DwarfTypes<'data> {
             | gimli::DW_LANG_C99
             | gimli::DW_LANG_C11
             | gimli::DW_LANG_C17 => Some(Convention::C),
-            _ => Some(Convention::ScalarsAsC),
+            gimli::DW_LANG_Rust => Some(Convention::Rust),
+            _ => Some(Convention::Cpp),
         }
     }
 
@@ -317,10 +324,17 @@ impl<'data> DwarfTypes<'data> {
             let mut by_name = HashMap::new();
             for id in records {
                 // Two different records of one name cannot be told apart.
-                let size = |id| self.number(id, gimli::DW_AT_byte_size);
+                let layout = |id| {
+                    self.children(id)
+                        .into_iter()
+                        .map(|member| {
+                            (self.name(member), self.number(member, gimli::DW_AT_data_member_location))
+                        })
+                        .collect::<Vec<_>>()
+                };
                 by_name
                     .entry(self.name(id))
-                    .and_modify(|known| *known = if size(*known) == size(id) { *known } else { UNKNOWN })
+                    .and_modify(|known| *known = if layout(*known) == layout(id) { *known } else { UNKNOWN })
                     .or_insert(id);
             }
             by_name
