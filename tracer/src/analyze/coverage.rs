@@ -87,6 +87,7 @@ impl Coverage {
         self.end_ns.saturating_sub(self.start_ns)
     }
 
+    #[inline]
     pub(crate) fn has_partial(&self) -> bool {
         self.is_all_partial || !self.partial.is_empty()
     }

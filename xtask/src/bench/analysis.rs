@@ -35,7 +35,7 @@ pub fn rows(rig: &Rig) -> Result<()> {
         fs::copy(target_dir().join("fixtures").join(name), rig.path(name))?;
     }
     ["store.conf", "prices.txt"].iter().try_for_each(|name| fs::write(rig.path(name), ""))?;
-    for (size, requests) in [("", 400_000), ("-small", 100_000)] {
+    for (size, requests) in [("", 342_000), ("-small", 85_500)] {
         for (trace, fault) in [("good", "none"), ("bad", "disk-full")] {
             rig.command(&format!("./tracer -o {trace}{size} {STORE} -- ./store {fault} {requests} hurried"))
                 .text()?;

@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::Thresholds;
-use crate::analyze::tables::{ByContext, ByFunction, Frames};
+use crate::analyze::tables::{ByContext, ByFunction};
 use crate::analyze::{Analyzer, Coverage, Finding, Place};
 use crate::model::Event;
 use crate::text::{grouped, some_of};
@@ -66,7 +66,8 @@ struct Block {
 
 pub struct Blocks {
     thresholds: Thresholds,
-    threads: ByContext<(Siblings, Frames<Siblings>)>,
+    /// By depth.
+    threads: ByContext<Vec<Siblings>>,
     functions: ByFunction<bool>,
     blocks: Vec<Block>,
     /// By the block's functions, sorted: where a loop is entered makes no other block of it.
@@ -79,7 +80,7 @@ impl Blocks {
         Self { thresholds, threads, functions, blocks, places }
     }
 
-    fn finding(&self, block: &Block) -> Option<Finding> {
+    fn finding(&self, block: &Block, coverage: &Coverage) -> Option<Finding> {
         let name = |index: &u32| Some(self.functions.get(*index as usize)?.0.name.as_str());
         let names: Vec<_> = block.functions.iter().map(name).collect::<Option<_>>()?;
         let (repeats, most) = (grouped(block.repeats), grouped(block.most_in_a_row));
@@ -91,6 +92,8 @@ impl Blocks {
             true => format!("{what} {most} times in a row."),
             false => format!("{what} {repeats} times, up to {most} in a row."),
         };
+        let summary =
+            summary + if coverage.has_partial() { " Unrecorded calls may lie between." } else { "" };
         Some(Finding::new("characteristic-block", 11, summary).about(*names.first()?).at(block.place))
     }
 }
@@ -100,8 +103,12 @@ impl Analyzer for Blocks {
     fn event(&mut self, event: &Event, coverage: &Coverage) {
         let (Event::Enter(call) | Event::Point(call)) = event else { return };
         let is_whole = *self.functions.entry_or(call.function, || coverage.is_whole(call.function));
-        let (outermost, frames) = self.threads.entry(call, |(_, frames)| !frames.is_empty());
-        let siblings = frames.around(call).unwrap_or(outermost);
+        let (levels, depth) = (self.threads.entry(call, |_| false), call.depth());
+        if levels.len() < depth + 2 {
+            levels.resize_with(depth + 2, Siblings::default);
+        }
+        (levels[depth + 1].count, levels[depth + 1].period) = (0, 0);
+        let siblings = &mut levels[depth];
         if let Some(in_a_row) =
             is_whole.then(|| siblings.add(call.function.index)).flatten().filter(|&times| times > 2)
         {
@@ -124,16 +131,13 @@ impl Analyzer for Blocks {
                 block.most_in_a_row = block.most_in_a_row.max(in_a_row);
             }
         }
-        if let Event::Enter(_) = event {
-            frames.enter(call, Siblings::default());
-        }
     }
 
-    fn findings(&mut self, _: &Coverage) -> Vec<Finding> {
+    fn findings(&mut self, coverage: &Coverage) -> Vec<Finding> {
         let mut blocks: Vec<_> =
             self.blocks.iter().filter(|block| block.most_in_a_row >= self.thresholds.repeats()).collect();
         blocks.sort_by_key(|block| std::cmp::Reverse(block.repeats * block.functions.len() as u64));
-        blocks.into_iter().take(3).filter_map(|block| self.finding(block)).collect()
+        blocks.into_iter().take(3).filter_map(|block| self.finding(block, coverage)).collect()
     }
 }
 

@@ -31,6 +31,13 @@ struct Run {
     length: u64,
 }
 
+impl Run {
+    #[inline]
+    fn extend(&mut self, time_ns: u64) {
+        (self.length, self.last_ns) = (self.length + 1, time_ns);
+    }
+}
+
 #[derive(Default)]
 struct Runs {
     before: Run,
@@ -52,7 +59,7 @@ impl Runs {
         if self.now.length == 1 || key == SUCCESS {
             self.now.text = text();
         }
-        (self.now.length, self.now.last_ns) = (self.now.length + 1, place.time_ns);
+        self.now.extend(place.time_ns);
     }
 }
 
@@ -65,6 +72,8 @@ struct Recurring {
     errors: u64,
     outcomes: Runs,
     values: Runs,
+    /// The last results, still encoded. While they stay the same there is no need to decode them.
+    results: Vec<u8>,
 }
 
 pub struct Changes {
@@ -100,10 +109,15 @@ impl Changes {
         (own.calls, own.errors) = (own.calls + 1, own.errors + u64::from(error.is_some()));
         let text = || error.map_or(Cow::from("succeeds"), |code| format!("fails with {code}").into());
         own.outcomes.add(error.map_or(SUCCESS, fingerprint), place, text);
-        if own.values.changes <= MAX_CHANGES
-            && let Some(value) =
-                call.ret().filter(|value| !matches!(value, Value::Pointer(1..) | Value::Missing(_)))
+        if own.values.changes > MAX_CHANGES {
+            return;
+        }
+        if own.values.now.length > 1 && own.results == call.results.0 {
+            own.values.now.extend(place.time_ns);
+        } else if let Some(value) =
+            call.ret().filter(|value| !matches!(value, Value::Pointer(1..) | Value::Missing(_)))
         {
+            call.results.0.clone_into(&mut own.results);
             own.values.add(fingerprint(value), place, || {
                 format!("returns {}", shortened(&value.to_string())).into()
             });

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use super::{RHYTHM_EVENTS, Thresholds, best};
 use crate::analyze::tables::ByFunction;
 use crate::analyze::{Analyzer, Coverage, Finding, Place};
-use crate::model::{End, Event, Note};
+use crate::model::{Call, End, Event, Note};
 use crate::text::{counted, duration, some_of};
 
 const MAX_PROCESSES: usize = 1 << 16;
@@ -20,14 +20,13 @@ struct Pulse {
 
 impl Pulse {
     #[inline]
-    fn beat(&mut self, place: Place) {
+    fn beat(&mut self, call: &Call, time_ns: u64) {
         if self.events == 0 {
-            self.first_ns = place.time_ns;
-        } else {
-            self.longest_pause_ns =
-                self.longest_pause_ns.max(place.time_ns.saturating_sub(self.last.time_ns));
+            (self.first_ns, self.last.time_ns) = (time_ns, time_ns);
         }
-        (self.events, self.last) = (self.events + 1, place);
+        self.longest_pause_ns = self.longest_pause_ns.max(time_ns.saturating_sub(self.last.time_ns));
+        self.events += 1;
+        self.last = Place::of(call, time_ns);
     }
 }
 
@@ -41,12 +40,20 @@ struct Process {
 pub struct Inactivity {
     thresholds: Thresholds,
     processes: FxHashMap<u32, Process>,
-    functions: ByFunction<Pulse>,
+    /// Only those that were named in full have one.
+    functions: ByFunction<Option<Pulse>>,
 }
 
 impl Inactivity {
     pub fn new(thresholds: Thresholds) -> Self {
         Self { thresholds, processes: FxHashMap::default(), functions: ByFunction::default() }
+    }
+
+    #[inline]
+    fn beat(&mut self, call: &Call, time_ns: u64) {
+        if let Some(process) = self.processes.get_mut(&call.context.pid) {
+            process.pulse.beat(call, time_ns);
+        }
     }
 
     fn stopped(&self, what: &str, pulse: &Pulse, coverage: &Coverage) -> Option<Finding> {
@@ -104,16 +111,22 @@ impl Inactivity {
 
 impl Analyzer for Inactivity {
     #[inline]
-    fn event(&mut self, event: &Event, _: &Coverage) {
+    fn event(&mut self, event: &Event, coverage: &Coverage) {
         match event {
-            Event::Exit(_, exit) if exit.end == End::Unwind => {}
-            Event::Enter(call) | Event::Point(call) | Event::Exit(call, _) | Event::Open(call, _) => {
-                let place = Place::of(call, event.time_ns());
-                self.functions.entry(call.function).beat(place);
-                if let Some(process) = self.processes.get_mut(&place.pid) {
-                    process.pulse.beat(place);
+            Event::Enter(call) | Event::Point(call) => {
+                let is_named = || {
+                    coverage.settings.named.contains(&call.function.name)
+                        && coverage.settings.products.is_empty()
+                };
+                if let Some(pulse) =
+                    self.functions.entry_or(call.function, || is_named().then(Pulse::default))
+                {
+                    pulse.beat(call, event.time_ns());
                 }
+                self.beat(call, event.time_ns());
             }
+            Event::Exit(call, exit) if exit.end != End::Unwind => self.beat(call, exit.time_ns),
+            Event::Open(call, time_ns) => self.beat(call, *time_ns),
             Event::Note(_, Note::Process { pid, name, .. })
             | Event::Reminder(_, Note::Process { pid, name, .. })
                 if self.processes.len() < MAX_PROCESSES =>
@@ -139,12 +152,9 @@ impl Analyzer for Inactivity {
         }
         let stopped_pids: Vec<_> = findings.iter().filter_map(|finding| Some(finding.place?.pid)).collect();
         for (function, pulse) in
-            self.functions.iter().filter(|(_, pulse)| !stopped_pids.contains(&pulse.last.pid))
+            self.functions.iter().filter_map(|(function, pulse)| Some((function, pulse.as_ref()?)))
         {
-            if coverage.settings.named.contains(&function.name)
-                && coverage.settings.products.is_empty()
-                && coverage.is_whole(function)
-            {
+            if !stopped_pids.contains(&pulse.last.pid) && coverage.is_whole(function) {
                 findings.extend(
                     self.stopped(&function.name, pulse, coverage)
                         .map(|finding| finding.about(&function.name)),

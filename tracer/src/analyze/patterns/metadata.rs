@@ -21,6 +21,7 @@ struct Seen {
 #[derive(Default)]
 pub struct Metadata {
     functions: ByFunction<Seen>,
+    has_nameless: bool,
     /// The function that each thread entered last, and whether it is nameless.
     threads: ByContext<Option<(usize, bool)>>,
 }
@@ -73,6 +74,10 @@ impl Analyzer for Metadata {
         };
         let (seen, index) = (self.functions.entry_or(call.function, new), call.function.index());
         seen.calls += 1;
+        self.has_nameless |= seen.is_nameless;
+        if !self.has_nameless {
+            return;
+        }
         let (nameless, neighbour) =
             match self.threads.entry(call, |_| false).replace((index, seen.is_nameless)) {
                 Some((before, false)) if seen.is_nameless => (index, before),

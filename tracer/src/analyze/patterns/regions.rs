@@ -74,6 +74,7 @@ pub struct Regions {
     components: Vec<String>,
     calls: [[u64; COMPONENTS]; SLICES],
     threads: ByContext<Thread>,
+    slice: usize,
 }
 
 fn slice_ns(coverage: &Coverage) -> u64 {
@@ -108,7 +109,14 @@ fn regions_of(calls: impl Iterator<Item = [u64; COMPONENTS]>, coverage: &Coverag
 impl Regions {
     pub fn new(thresholds: Thresholds) -> Self {
         let (functions, threads) = Default::default();
-        Self { thresholds, functions, components: Vec::new(), calls: [[0; COMPONENTS]; SLICES], threads }
+        Self {
+            thresholds,
+            functions,
+            components: Vec::new(),
+            calls: [[0; COMPONENTS]; SLICES],
+            threads,
+            slice: 0,
+        }
     }
 
     fn describe(&self, region: &Region, coverage: &Coverage) -> Finding {
@@ -171,8 +179,10 @@ impl Analyzer for Regions {
             })
         };
         let Some(component) = *self.functions.entry_or(call.function, place_of_component) else { return };
-        let slice = ((event.time_ns().saturating_sub(coverage.start_ns) / slice_ns(coverage)) as usize)
-            .min(SLICES - 1);
+        while self.slice + 1 < SLICES && event.time_ns() >= start_of(self.slice + 1, coverage) {
+            self.slice += 1;
+        }
+        let slice = self.slice;
         self.calls[slice][component] += 1;
         let thread = self.threads.entry(call, |thread| thread.calls.iter().sum::<u64>() >= LEAST_CALLS);
         if thread.calls.is_empty() {

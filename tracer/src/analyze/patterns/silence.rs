@@ -32,7 +32,8 @@ struct Thread {
 pub struct Silences {
     thresholds: Thresholds,
     threads: ByContext<Thread>,
-    durations: ByFunction<Times>,
+    /// How often each function has returned; and in a trace that lacks calls, after how long.
+    durations: ByFunction<(u64, Times)>,
     last_ns: Option<u64>,
     /// The latest long pause of the whole trace.
     lull: (u64, u64),
@@ -83,7 +84,7 @@ impl Silences {
             return None;
         }
         let inside = pause.inside.and_then(|index| self.durations.get(index));
-        let peers = inside.map(|(_, times)| times).filter(|times| times.count() >= RHYTHM_EVENTS);
+        let peers = inside.filter(|(_, (count, _))| *count >= RHYTHM_EVENTS).map(|(_, (_, times))| times);
         let (length, name) = (duration(pause.length_ns), inside.map(|(function, _)| &function.name));
         let summary = if coverage.has_partial() {
             // Calls that were not recorded may fill the silence. That one call took so long is still a fact.
@@ -130,7 +131,11 @@ impl Analyzer for Silences {
             Event::Exit(call, exit)
                 if matches!(exit.end, End::Return | End::TailCall) && !call.context.spans =>
             {
-                self.durations.entry(call.function).add(exit.duration_ns);
+                let (count, times) = self.durations.entry(call.function);
+                *count += 1;
+                if coverage.has_partial() {
+                    times.add(exit.duration_ns);
+                }
                 self.see(call, exit.time_ns, true, coverage);
             }
             _ => {}
