@@ -30,10 +30,9 @@ fn stopping_one_collection_leaves_the_others_exact() {
 fn detaching_returns_once_tracing_has_begun() {
     let sandbox = Sandbox::for_work();
     sandbox.tracer("--detach --probe ./libwork.so:fnuc").failed(1, &["did you mean `func`"]);
-    assert_has(
-        &sandbox.tracer("--detach --duration 2m --probe ./libwork.so:func").succeeded().stderr,
-        &["tracing 1 function"],
-    );
+    // This would wait for the collection's end if it kept any copy of the output's pipe.
+    let started = sandbox.run(r#"sh -c '"$0" --detach --duration 2m --probe ./libwork.so:func 7>&1' tracer"#);
+    assert_has(&started.succeeded().stderr, &["tracing 1 function"]);
     sandbox.run("./work func,3").succeeded();
     sandbox.ctl("stop");
     sandbox.report("").assert_exact(&[("func", 3)]);

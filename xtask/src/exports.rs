@@ -47,7 +47,7 @@ pub fn postgres() -> Result<PathBuf> {
 }
 
 /// An interpreter with the packages of `requirements.txt`, kept in the cache.
-fn python() -> Result<PathBuf> {
+pub fn python() -> Result<PathBuf> {
     let (environment, wanted) =
         (cache().join("exports-python"), workspace().join("tests/exports/requirements.txt"));
     let (python, installed) = (environment.join("bin/python"), environment.join("requirements.txt"));

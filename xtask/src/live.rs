@@ -13,12 +13,11 @@ use crate::test::Setting;
 /// Its one dependency is pinned by itself.
 const STATSD: &str = "statsd@0.9.0";
 
-/// Call it after the exports' lint, which installs these tools.
 pub fn lint() -> Result<()> {
     let checks =
         ["ruff format --no-cache --line-length 110 --check", "ruff check --no-cache", "mypy --strict"];
     checks.into_iter().try_for_each(|check| {
-        Command::new(cache().join("exports-python/bin/python"))
+        Command::new(crate::exports::python()?)
             .arg("-m")
             .args(check.split(' '))
             .arg(scripts())

@@ -138,7 +138,7 @@ impl Step<Job> for DoFetch {
         let Some(round) = bounded(round.into(), MAX_FETCHES - 1) else { return false };
         let (fetch, space) = (&job.stage.fetches[round], job.space());
         let is_base_unreadable = space.unreadable[usize::from(fetch.base >> 6 & 1)] >> (fetch.base & 63) & 1;
-        space.has_failed = is_base_unreadable ^ u64::from(fetch.flags / flag::RETRY & 1);
+        space.has_failed = is_base_unreadable ^ u64::from((fetch.flags / flag::RETRY) & 1);
         space.word = (job.slot(fetch.base).wrapping_add(fetch.addend as u64))
             .wrapping_add(job.slot(fetch.index).wrapping_mul(fetch.scale.into()));
         if fetch.reads != 0 {

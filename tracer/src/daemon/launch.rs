@@ -170,6 +170,7 @@ pub fn shell(script: &str, user: Option<&User>) -> Command {
 /// # Safety
 /// The process must have no other thread.
 pub unsafe fn detach() -> Result<impl FnOnce()> {
+    let inherited = inherited_descriptors();
     let (mut reader, mut writer) = io::pipe()?;
     // SAFETY: the caller vouches that no other thread holds a lock.
     if let ForkResult::Parent { child } = unsafe { unistd::fork() }? {
@@ -195,6 +196,17 @@ pub unsafe fn detach() -> Result<impl FnOnce()> {
                 rustix::stdio::dup2_stderr(&null),
             );
         }
+        // So would whoever reads any other pipe that the shell had open, the traced program perhaps.
+        // SAFETY: they came from the parent, and nothing here uses them.
+        inherited.into_iter().for_each(|descriptor| unsafe { rustix::io::close(descriptor) });
         let _ = writer.write_all(&[1]);
     })
+}
+
+/// Beyond the standard three. The tracer's own are all closed on `exec`.
+fn inherited_descriptors() -> Vec<i32> {
+    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let numbers = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    // SAFETY: asking for a descriptor's flags changes nothing.
+    numbers.filter(|&number| number > 2 && unsafe { libc::fcntl(number, libc::F_GETFD) } == 0).collect()
 }

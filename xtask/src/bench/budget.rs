@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use super::calls::bytes_an_event;
 use super::measure::{compare, figure, print_rows, state};
-use super::rig::Rig;
+use super::rig::{Rig, keep_busy};
 use crate::shell::Run;
 
 /// Inserts, an index, a join, grouping and sorting.
@@ -96,12 +96,12 @@ pub fn sqlite(rig: &Rig) -> Result<()> {
 
 pub fn estimates(rig: &Rig) -> Result<()> {
     for rounds in [20_000, 4000, 1000, 100] {
-        let (period, mut work) = (std::cell::Cell::new(0.0), rig.start("./work")?);
+        let (period, mut work) = (std::cell::Cell::new(0.0), rig.start("./work"));
         let (pid, work) = (work.pid(), std::cell::RefCell::new(&mut work));
         let ratio = || {
             rig.record(&format!("--pid {pid} --overhead 2% --probe libwork:func"))?;
             let calls =
-                work.borrow_mut().keep_busy(&format!("busy,{rounds}"), Duration::from_secs(3))? as f64;
+                keep_busy(&mut work.borrow_mut(), &format!("busy,{rounds}"), Duration::from_secs(3)) as f64;
             rig.stop()?;
             period.set(3e6 / calls);
             Ok(rig.json("report")?["functions"][0]["calls"].as_f64().unwrap_or(0.0) / calls)

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::measure::{Contender, compare, figure, state};
-use super::rig::{Rig, proc_field};
+use super::rig::{Rig, keep_busy, proc_field};
 
 const CALLS: u32 = 200_000;
 
@@ -62,9 +62,9 @@ pub fn recorded_calls(rig: &Rig) -> Result<()> {
 }
 
 pub fn filtered_out(rig: &Rig) -> Result<()> {
-    let (calls, mut work) = (200_000_000, rig.start("./work")?);
+    let (calls, mut work) = (200_000_000, rig.start("./work"));
     let (pid, work) = (work.pid(), std::cell::RefCell::new(&mut work));
-    let per_call = || Ok(work.borrow_mut().ask(&format!("func,{calls}"))? as f64 / f64::from(calls));
+    let per_call = || Ok(work.borrow_mut().ask(&format!("func,{calls}")) as f64 / f64::from(calls));
     let excluded = || {
         rig.record(&format!("--pid {pid} --probe libwork:*"))?;
         crate::shell::Run::text(&mut rig.command("./tracer ctl filter exclude *.*.func"))?;
@@ -80,7 +80,7 @@ pub fn filtered_out(rig: &Rig) -> Result<()> {
 
 pub fn flat_out(rig: &Rig) -> Result<()> {
     const SECONDS: u64 = 30;
-    let mut work = rig.start("./work")?;
+    let mut work = rig.start("./work");
     let daemon = rig.record(&format!("--pid {} --overhead off --probe libwork:func", work.pid()))?;
     let cpu_seconds = || {
         let tasks = std::fs::read_dir(format!("/proc/{daemon}/task"))?.flatten();
@@ -94,7 +94,7 @@ pub fn flat_out(rig: &Rig) -> Result<()> {
     // The threads that closed the calibration's links must have gone, or their time would be taken off.
     std::thread::sleep(Duration::from_secs(11));
     let before = cpu_seconds()?;
-    let calls = work.keep_busy("busy,0", Duration::from_secs(SECONDS))?;
+    let calls = keep_busy(&mut work, "busy,0", Duration::from_secs(SECONDS));
     let share = (cpu_seconds()? - before) / SECONDS as f64;
     let [now, peak] = ["VmRSS:", "VmHWM:"]
         .map(|field| proc_field(&format!("/proc/{daemon}/status"), field).map(|kib| figure(kib / 1024.0)));

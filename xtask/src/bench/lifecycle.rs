@@ -23,8 +23,8 @@ pub fn start_and_stop(rig: &Rig) -> Result<()> {
         &[("bpftrace", &bpftrace), ("tracer", &tracer)],
     )?;
 
-    let mut work = rig.start("./work")?;
-    work.ask("open,./libhuge.so")?;
+    let mut work = rig.start("./work");
+    work.ask("open,./libhuge.so");
     let with = |functions: &str| {
         let line = format!(
             "ulimit -Sn 1024 && ./tracer --pid {} --duration 1ms --probe 'libhuge:{functions}'",
@@ -47,11 +47,11 @@ pub fn start_and_stop(rig: &Rig) -> Result<()> {
 
 pub fn kill(rig: &Rig) -> Result<()> {
     let recovery = || {
-        let mut many = rig.start("./many")?;
+        let mut many = rig.start("./many");
         let daemon = rig.record(&format!("--pid {} --probe libmany:many_*", many.pid()))?;
         let start = Instant::now();
         rig.command("sh -c").arg(format!("kill -9 {daemon}")).run()?;
-        while many.ask("trapped")? > 0 {
+        while many.ask("trapped") > 0 {
             std::thread::sleep(Duration::from_millis(5));
         }
         Ok(start.elapsed().as_secs_f64())

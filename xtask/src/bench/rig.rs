@@ -1,13 +1,13 @@
 //! A private directory with the fixtures, and ways to run things in it. The soak test uses it too.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::Value;
+use tracer_tests::Target;
 
 use crate::shell::{Run, target_dir};
 
@@ -76,11 +76,8 @@ impl Rig {
         self.command("./tracer ctl stop").text().map(drop)
     }
 
-    pub fn start(&self, line: &str) -> Result<Target> {
-        let mut child = self.command(line).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-        let mut target = Target { answers: BufReader::new(child.stdout.take().context("no pipe")?), child };
-        target.answers.read_line(&mut String::new())?;
-        Ok(target)
+    pub fn start(&self, line: &str) -> Target {
+        Target::start(&mut self.command(line))
     }
 }
 
@@ -91,36 +88,11 @@ impl Drop for Rig {
     }
 }
 
-/// A fixture that answers each line with a number.
-pub struct Target {
-    child: Child,
-    answers: BufReader<ChildStdout>,
-}
-
-impl Target {
-    pub fn pid(&self) -> u32 {
-        self.child.id()
-    }
-
-    pub fn ask(&mut self, command: &str) -> Result<u64> {
-        self.child.stdin.as_ref().context("no pipe")?.write_all(format!("{command}\n").as_bytes())?;
-        let mut line = String::new();
-        ensure!(self.answers.read_line(&mut line)? > 0, "the target died");
-        Ok(line.trim().parse()?)
-    }
-
-    /// Runs a `busy` command for a time, and returns the calls that it made.
-    pub fn keep_busy(&mut self, command: &str, time: Duration) -> Result<u64> {
-        self.ask(command)?;
-        std::thread::sleep(time);
-        self.ask("join")
-    }
-}
-
-impl Drop for Target {
-    fn drop(&mut self) {
-        let _ = (self.child.kill(), self.child.wait());
-    }
+/// Runs a `busy` command for a time, and returns the calls that it made.
+pub fn keep_busy(work: &mut Target, command: &str, time: Duration) -> u64 {
+    work.ask(command);
+    std::thread::sleep(time);
+    work.ask("join")
 }
 
 /// The first number on a line of a file in /proc.

@@ -10,7 +10,7 @@ use super::measure::{compare, figure, state};
 use super::rig::Rig;
 use crate::shell::Run;
 
-const REQUESTS: u32 = 1_200_000;
+const REQUESTS: u32 = 3_000_000;
 
 struct Server(Child);
 

@@ -1,84 +1,18 @@
-//! `STRATEGY[:key=value,...]`, and the table of strategies that `tracer help meter` shows.
+//! `STRATEGY[:key=value,...]`
+
+mod quantities;
+mod table;
 
 use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use tracer_common::meter::{Kind, MAX_LINKS};
 
+use self::quantities::{BASIS, chance, count, patterns, percent, share, switch, time, whole};
+pub use self::table::STRATEGIES;
+use self::table::Strategy;
 use super::{Pattern, units};
-use crate::text::{did_you_mean, integer};
-
-const MAX_PATTERNS: usize = 255;
-/// Shares are in these parts of 1.
-const BASIS: f64 = 10_000.0;
-
-pub struct Strategy {
-    pub name: &'static str,
-    kind: Kind,
-    /// `key=default`, joined by commas. A default in capitals stands for none.
-    pub parameters: &'static str,
-    pub summary: &'static str,
-}
-
-macro_rules! strategies {
-    ($($heading:literal { $($name:literal $kind:ident $parameters:literal $summary:literal)* })*) => {
-        &[$(($heading, &[$(Strategy { name: $name, kind: Kind::$kind, parameters: $parameters, summary: $summary }),*])),*]
-    };
-}
-
-#[rustfmt::skip]
-pub const STRATEGIES: &[(&str, &[Strategy])] = strategies! {
-    "By the shape of the stack" {
-        "entry-point" EntryPoint "match=PATTERNS" "Only while a matching function is on the stack, itself included"
-        "exit-point" ExitPoint "match=PATTERNS" "Nothing below a matching call"
-        "trace-depth" TraceDepth "min=1,max=160" "Depths in range; the root is 1"
-        "tier-point" TierPoint "tiers=PATTERNS" "A call in another tier than its nearest ancestor; by default tiers are components"
-        "call-point" CallPoint "match=PATTERNS" "Matching calls and their direct children"
-        "outline" Outline "" "Roots, and functions not yet seen to have a child"
-        "kinline" Kinline "" "All but a call whose caller is metered and in the same package"
-        "non-recursive" NonRecursive "" "All but a call made directly by the same function"
-        "non-reentrant" NonReentrant "" "All but a call whose function is already on the stack"
-        "trace-cycle" TraceCycle "" "All but a caller and callee pair that is already on the stack, and all below it"
-        "descent" Descent "after=100" "Nothing below a function until it has fired that many times"
-        "recur" Recur "" "A function once one call of it has ended on this thread"
-    }
-    "By other threads, and by whole trees" {
-        "concurrent" Concurrent "" "A call while another thread is inside the same function"
-        "same-time" SameTime "match=PATTERNS" "While a matching call is being metered on any thread"
-        "trace-point" TracePoint "every=100" "One root call in N, with its whole tree"
-        "trace-permit" TracePermit "permits=1" "A root call that gets a permit without waiting, with its whole tree"
-        "spot-check" SpotCheck "chance=1%,seed=N" "A call at random, and nothing below it"
-    }
-    "By measured cost" {
-        "hotspot" Hotspot "total=10us,self=2us" "Disables functions that are mostly below the thresholds; labels those above"
-        "trace-path" TracePath "total=10us,self=2us" "The same for each call path"
-        "auto-tune" AutoTune "target=TIME,step=1us,match=PATTERNS" "Raises those thresholds each second that the matching calls' mean is over target"
-        "budget" Budget "percent=10,cost=TIME" "As many calls below a call as cost that share of its mean time"
-        "inline" Inline "below=1us" "Skips a call if its least self time and its caller's are both below"
-        "call-prune" CallPrune "below-share=1%" "Skips a callee that takes less than that share of its caller's time"
-        "sprint" Sprint "threshold=10us,run=100,laps=3" "Disables a function after so many laps of `run` calls that are all below the threshold"
-    }
-    "Under outside control" {
-        "dynamic" Dynamic "default=on" "By the flags of `tracer ctl meter on|off`"
-        "interceptor" Dynamic "default=on" "By the flags that a --service sets as it sees calls begin and end"
-    }
-    "Simple voters" {
-        "frequency" Frequency "every=100" "Firings 1, N+1, 2N+1, ... of each function"
-        "random" Random "chance=1%,seed=N" "By chance"
-        "interval" Interval "gap=1s" "When the function was last metered at least that long ago"
-        "duty" Duty "on=100ms,period=1s" "During the first part of each period"
-        "burst" Burst "calls=100,rest=1s" "N calls in a row, then rests for a time or a number of calls"
-        "delay" Delay "time=TIME" "Once the collection is that old"
-        "warmup" Warmup "calls=100" "After a function's first N firings"
-        "initial" Initial "calls=100" "During a function's first N firings"
-        "include" Include "match=PATTERNS" "Matching functions"
-        "exclude" Exclude "match=PATTERNS" "Other functions"
-        "checkpoint" Checkpoint "match=PATTERNS,mark=TEXT" "Once a matching function has fired, or that mark was set"
-        "busy" ProcessGauge "above=SHARE,below=SHARE" "While the process's CPU share is in range; a whole core is 100%"
-        "busy-thread" ThreadGauge "above=SHARE,below=SHARE" "While the thread's CPU share is in range"
-        "high-memory" ProcessGauge "above=SIZE,below=SIZE" "While the process's resident size is in range"
-    }
-};
+use crate::text::did_you_mean;
 
 #[derive(Clone, Debug)]
 pub struct MeterSpec {
@@ -160,73 +94,6 @@ impl<'a> Given<'a> {
     fn lacks(&self, what: &str) -> String {
         format!("`{0}` needs {what}\n  write {0}:{1}", self.strategy.name, self.strategy.parameters)
     }
-}
-
-fn whole(text: &str) -> Result<u64> {
-    integer(text).and_then(|number| number.try_into().ok()).context("write a whole number")
-}
-
-fn count(text: &str) -> Result<u64> {
-    whole(text).ok().filter(|count| (1..=1 << 40).contains(count)).context("write a whole number from 1 up")
-}
-
-fn time(text: &str) -> Result<u64> {
-    if text.trim_end_matches(char::is_alphabetic).trim() == "0" {
-        return Ok(0);
-    }
-    ensure!(
-        !text.ends_with(|c: char| c.is_ascii_digit()),
-        "it has no unit\n  write {text}us, {text}ms or {text}s"
-    );
-    Ok(units::duration(text)?.as_nanos() as u64)
-}
-
-/// `10%`, `0.1` or `1/10`.
-fn fraction(text: &str) -> Result<f64> {
-    let number = |text: &str| text.trim().parse::<f64>().ok();
-    let (above, below) = text
-        .strip_suffix('%')
-        .map(|percent| (percent, "100"))
-        .or(text.split_once('/'))
-        .unwrap_or((text, "1"));
-    number(above)
-        .zip(number(below))
-        .map(|(above, below)| above / below)
-        .filter(|share| share.is_finite() && *share >= 0.0)
-        .context("write a share such as 10%, 0.1 or 1/10")
-}
-
-fn chance(text: &str) -> Result<u64> {
-    let chance = fraction(text)?;
-    ensure!(chance <= 1.0, "a chance is at most 1\n  write {}% or 1/{0}", text.trim_end_matches('%'));
-    Ok((chance * (1u64 << 32) as f64) as u64)
-}
-
-/// A bare number from 1 up is a percentage.
-fn share(text: &str) -> Result<u64> {
-    let share = fraction(text)?;
-    Ok((if share >= 1.0 && !text.contains(['%', '/']) { share / 100.0 } else { share } * BASIS).round()
-        as u64)
-}
-
-fn percent(text: &str) -> Result<u64> {
-    let share = share(&format!("{}%", text.trim_end_matches('%')))?;
-    ensure!((1..=BASIS as u64).contains(&share), "write a percentage from 0.01 to 100");
-    Ok(share)
-}
-
-fn switch(text: &str) -> Result<u64> {
-    ["off", "on"]
-        .iter()
-        .position(|word| word.eq_ignore_ascii_case(text))
-        .map(|place| place as u64)
-        .context("write `on` or `off`")
-}
-
-fn patterns(text: &str) -> Result<Vec<Pattern>> {
-    let patterns: Vec<Pattern> = text.split('+').map(str::parse).collect::<Result<_>>()?;
-    ensure!(patterns.len() <= MAX_PATTERNS, "the limit is {MAX_PATTERNS} patterns");
-    Ok(patterns)
 }
 
 impl FromStr for MeterSpec {
