@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 use std::process::ExitCode;
 
 use tracer::Event;
-use tracer::cli::embed::{Command, Commands, Recorder, RuntimeService};
+use tracer::embed::{Command, Commands, Recorder, RuntimeService};
 
 const ENOUGH: u64 = 1000;
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::process::ExitCode;
 
-use tracer::cli::embed::{Recorder, Service};
+use tracer::embed::{Recorder, Service};
 use tracer::{Consumer, Event};
 
 #[derive(Default)]

@@ -46,6 +46,9 @@ mod symbols;
 mod text;
 
 pub use analyze::{Analyzer, Coverage, Finding, Place, analyze};
+#[cfg(feature = "record")]
+#[doc(inline)]
+pub use cli::embed;
 pub use model::{
     Call, Collection, Consumer, Context, End, Event, Exit, Field, Function, GapCause, Item, ItemKind, Metric,
     MetricKind, Mode, Note, Product, Role, Settings, Steering, Tally, Value, Values,

@@ -2,7 +2,7 @@
 //!
 //! ```no_run
 //! use std::ops::ControlFlow;
-//! use tracer::cli::embed::{Error, Recorder, Service};
+//! use tracer::embed::{Error, Recorder, Service};
 //! use tracer::{Consumer, Event};
 //!
 //! struct Echo;

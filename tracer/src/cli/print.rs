@@ -2,7 +2,7 @@
 
 mod fold;
 mod groups;
-mod json;
+pub(super) mod json;
 
 use std::io::{self, Write};
 use std::ops::ControlFlow;

@@ -1,11 +1,8 @@
 //! The options of `record` for live outputs.
 
-#[path = "../print/json.rs"]
-#[allow(clippy::duplicate_mod, reason = "a service gets the lines of `print --json`")]
-mod json;
-
 use anyhow::{Result, ensure};
 
+use crate::cli::print::json;
 use crate::daemon::live::statsd::{Address, MAX_PREFIX_LENGTH, Target};
 use crate::daemon::live::{MAX_SERVICES, Outputs, Source};
 
