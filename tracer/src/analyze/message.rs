@@ -1,7 +1,7 @@
 //! What a call says: its outcome, what it was about, and what its name suggests.
 
 use super::Coverage;
-use crate::model::{Call, Event, ItemKind, Role, Value, Values};
+use crate::model::{Call, Event, ItemKind, Role, Value};
 use crate::text::counted;
 
 const MAX_LENGTH: usize = 120;
@@ -13,21 +13,13 @@ pub const THROWN: Value = Value::Named(0, "an exception");
 #[inline]
 pub fn outcome<'a>(event: &'a Event, coverage: &Coverage) -> Option<(&'a Call<'a>, Option<Value<'a>>)> {
     match event {
-        Event::Point(call) => Some((call, error_of(call))),
+        Event::Point(call) => Some((call, call.error())),
         Event::Exit(call, exit) if coverage.is_thrown(call, exit) => Some((call, Some(THROWN))),
         Event::Exit(call, exit) if exit.end.is_seen() && exit.end != crate::End::Unwind => {
-            Some((call, error_of(call)))
+            Some((call, call.error()))
         }
         _ => None,
     }
-}
-
-/// Most calls do not fail, and looking for the name of an error's field is far cheaper than decoding every value.
-#[inline]
-fn error_of<'a>(call: &Call<'a>) -> Option<Value<'a>> {
-    let may_hold_one = |values: Values| values.0.windows(3).any(|window| window == b"err");
-    call.function.error_rule.as_ref()?;
-    (may_hold_one(call.results) || may_hold_one(call.values)).then(|| call.error()).flatten()
 }
 
 /// The call of any event that has one.

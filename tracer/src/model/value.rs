@@ -83,7 +83,13 @@ impl<'a> Values<'a> {
     /// Those of one role.
     #[inline]
     pub fn of(self, role: Role) -> impl Iterator<Item = Field<'a>> + Clone + use<'a> {
-        self.iter().filter(move |field| field.role == role)
+        let mut rest = self.0;
+        std::iter::from_fn(move || {
+            while *rest.first()? >> 4 != role as u8 {
+                Field::skip(&mut rest)?;
+            }
+            Field::take(&mut rest)
+        })
     }
 }
 
@@ -94,6 +100,20 @@ impl fmt::Debug for Values<'_> {
 }
 
 impl<'a> Field<'a> {
+    /// Quicker than taking it, since it checks no text.
+    #[inline]
+    fn skip(bytes: &mut &[u8]) -> Option<()> {
+        let kind = *bytes.split_off_first()? & 15;
+        varint::take_run(bytes)?;
+        if matches!(kind, 0..=3 | 10) {
+            varint::take(bytes)?;
+        }
+        if kind >= 6 {
+            varint::take_run(bytes).filter(|_| kind <= 11)?;
+        }
+        Some(())
+    }
+
     #[inline]
     fn take(bytes: &mut &'a [u8]) -> Option<Self> {
         let text = |bytes: &mut &'a [u8]| str::from_utf8(varint::take_run(bytes)?).ok();
@@ -202,6 +222,9 @@ mod tests {
             let mut bytes = Vec::new();
             fields.iter().for_each(|field| field.put(&mut bytes));
             assert_eq!(Values(&bytes).iter().collect::<Vec<_>>(), fields);
+            for role in ROLES {
+                assert!(Values(&bytes).of(role).eq(fields.iter().copied().filter(|field| field.role == role)));
+            }
             let cut: Vec<_> = Values(&bytes[..bytes.len() / 2]).iter().collect();
             assert_eq!(cut, fields[..cut.len()]);
         }

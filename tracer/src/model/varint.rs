@@ -12,6 +12,10 @@ pub fn put(bytes: &mut Vec<u8>, mut number: u64) {
 
 #[inline]
 pub fn take(bytes: &mut &[u8]) -> Option<u64> {
+    if let [small @ ..0x80, rest @ ..] = *bytes {
+        *bytes = rest;
+        return Some((*small).into());
+    }
     let mut number = 0;
     for (index, &byte) in bytes.iter().take(10).enumerate() {
         number |= u64::from(byte & 0x7f) << (7 * index);

@@ -51,7 +51,7 @@ impl Directory {
     }
 
     pub fn open_child(&self, name: &str) -> Result<Self> {
-        Self::open_at(&self.handle, Path::new(name), self.path.join(name), self.owner)
+        Self::open_at(&self.handle, Path::new(name), self.path.join(name).components().collect(), self.owner)
     }
 
     fn create_at(
