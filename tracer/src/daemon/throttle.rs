@@ -17,8 +17,9 @@ use crate::text::{percent, warn};
 
 /// What placing one breakpoint and removing it again takes from a running process: page copies and TLB flushes.
 const WINDOW_NS_A_SITE: f64 = 10_000.0;
-/// An unbudgeted run gets its hint once the probes have taken this long, and more than the program itself.
+/// An unbudgeted run gets its hint once the probes have taken this long, and this share of the CPU time.
 const HINT_AFTER_NS: u64 = 1_000_000_000;
+const HINT_ABOVE_SHARE: f64 = 0.25;
 
 const GAUGE_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -163,7 +164,7 @@ impl Collection {
     pub fn warn_of_cost(&self) -> bool {
         let share = percent((self.overhead() * 100.0).round() / 100.0);
         match self.governor.allowance_ns(self.cpu.total_ns) {
-            None if self.governor.spent_ns > HINT_AFTER_NS && self.overhead() > 0.5 => {
+            None if self.governor.spent_ns > HINT_AFTER_NS && self.overhead() > HINT_ABOVE_SHARE => {
                 crate::text::say(format!(
                     "hint: the probes take about {share} of the traced CPU time\n  cap that with --overhead 5%, or now with `tracer ctl overhead 5%`"
                 ))
