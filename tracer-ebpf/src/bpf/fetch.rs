@@ -112,7 +112,7 @@ impl Job {
     }
 }
 
-/// Returns an error, or else 0; for text, its length with the NUL.
+/// Returns an error, or else 0; for text, its length with the NUL, or on older kernels 0 if it is empty.
 ///
 /// # Safety
 /// `into` must have room for `size` bytes.
@@ -195,7 +195,8 @@ fn copy_blob(job: &Job, fetch: &Fetch) {
     // SAFETY: there is room for any blob.
     let length = unsafe {
         if is_text {
-            read::<true>(fetch, blob, size, space.word) - 1
+            let outcome = read::<true>(fetch, blob, size, space.word);
+            outcome - i64::from(outcome > 0)
         } else {
             let outcome = read::<false>(fetch, blob, size, space.word);
             outcome >> 63 | size as i64
