@@ -166,13 +166,18 @@ impl Survey {
     #[inline]
     fn meet(&mut self, function: &Function) {
         if !self.met.get(function.index()).is_some_and(|met| met.0) {
-            self.met.resize(self.met.len().max(function.index() + 1), (false, None));
-            self.met[function.index()].0 = true;
-            self.coverage.called.insert(function.name.clone());
-            self.untallied.insert(function.name.clone());
-            if function.when.is_some() {
-                self.coverage.partial.insert(function.name.clone());
-            }
+            self.introduce(function);
+        }
+    }
+
+    #[cold]
+    fn introduce(&mut self, function: &Function) {
+        self.met.resize(self.met.len().max(function.index() + 1), (false, None));
+        self.met[function.index()].0 = true;
+        self.coverage.called.insert(function.name.clone());
+        self.untallied.insert(function.name.clone());
+        if function.when.is_some() {
+            self.coverage.partial.insert(function.name.clone());
         }
     }
 

@@ -10,7 +10,7 @@ const MAX_LENGTH: usize = 120;
 pub const THROWN: Value = Value::Named(0, "an exception");
 
 /// A call that is over, with its error if it failed. Calls whose end was not seen have no outcome.
-#[inline]
+#[inline(always)]
 pub fn outcome<'a>(event: &'a Event, coverage: &Coverage) -> Option<(&'a Call<'a>, Option<Value<'a>>)> {
     match event {
         Event::Point(call) => Some((call, call.error())),

@@ -8,6 +8,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use crate::model::{Call, Function};
 
 const MAX_CONTEXTS: usize = 1 << 14;
+const RECENT_CONTEXTS: usize = 16;
 
 /// The same in every trace and every run.
 #[inline]
@@ -67,12 +68,13 @@ impl<T> ByFunction<T> {
 pub struct ByContext<T> {
     entries: Vec<((u32, u32), T)>,
     places: FxHashMap<(u32, u32), usize>,
-    last: usize,
+    /// Where a context was last found, by the low bits of its id. Threads take turns too fast to keep only one.
+    recent: [usize; RECENT_CONTEXTS],
 }
 
 impl<T> Default for ByContext<T> {
     fn default() -> Self {
-        Self { entries: Vec::new(), places: FxHashMap::default(), last: 0 }
+        Self { entries: Vec::new(), places: FxHashMap::default(), recent: [0; RECENT_CONTEXTS] }
     }
 }
 
@@ -81,10 +83,11 @@ impl<T: Default> ByContext<T> {
     #[inline]
     pub fn entry(&mut self, call: &Call, matters: fn(&T) -> bool) -> &mut T {
         let key = (call.context.pid, call.context.id);
-        if self.entries.get(self.last).is_none_or(|entry| entry.0 != key) {
-            self.last = self.places.get(&key).copied().unwrap_or_else(|| self.add(key, matters));
+        let slot = key.1 as usize % RECENT_CONTEXTS;
+        if self.entries.get(self.recent[slot]).is_none_or(|entry| entry.0 != key) {
+            self.recent[slot] = self.find_or_add(key, matters);
         }
-        &mut self.entries[self.last].1
+        &mut self.entries[self.recent[slot]].1
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &T> {
@@ -96,7 +99,10 @@ impl<T: Default> ByContext<T> {
     }
 
     #[cold]
-    fn add(&mut self, key: (u32, u32), matters: fn(&T) -> bool) -> usize {
+    fn find_or_add(&mut self, key: (u32, u32), matters: fn(&T) -> bool) -> usize {
+        if let Some(&place) = self.places.get(&key) {
+            return place;
+        }
         if self.entries.len() >= MAX_CONTEXTS {
             self.entries.retain(|entry| matters(&entry.1));
             self.entries.truncate(MAX_CONTEXTS * 3 / 4);

@@ -53,13 +53,13 @@ pub struct Tables {
 pub struct Column<'a>(pub &'a [u8]);
 
 impl<'a> Column<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn number(&mut self) -> Result<u64, Damage> {
         varint::take(&mut self.0).ok_or(Damage::Malformed)
     }
 
     /// A length, and that many bytes.
-    #[inline]
+    #[inline(always)]
     pub fn section(&mut self) -> Result<Column<'a>, Damage> {
         varint::take_run(&mut self.0).map(Column).ok_or(Damage::Malformed)
     }

@@ -43,6 +43,7 @@ pub enum Event<'a> {
 
 impl Event<'_> {
     /// When it happened; for a late entry, when it was recorded. This never runs back within a run.
+    #[inline]
     pub fn time_ns(&self) -> u64 {
         match self {
             Self::Enter(call) | Self::Point(call) => call.start_ns + call.late.map_or(0, |late| late.age_ns),
@@ -147,14 +148,14 @@ impl<'a> Call<'a> {
 
     /// At its exit: its return value, if that was captured.
     pub fn ret(&self) -> Option<Value<'a>> {
-        self.results.of(Role::Return).next().map(|field| field.value)
+        self.results.first(Role::Return)
     }
 
     /// At its exit, or for a point: the code, if its function's rule says that it failed. See also [`End::Unwind`].
     #[inline]
     pub fn error(&self) -> Option<Value<'a>> {
         self.function.error_rule.as_ref()?;
-        self.results.of(Role::Error).chain(self.values.of(Role::Error)).next().map(|field| field.value)
+        self.results.first(Role::Error).or_else(|| self.values.first(Role::Error))
     }
 }
 

@@ -1,4 +1,6 @@
 //! Pairs exits with entries. The daemon and the reader both turn their input into events through this.
+//!
+//! An event is large, so what makes one is always inlined: it is then built in place, and only as far as it is read.
 
 use super::{Call, Context, End, Event, Exit, Function, Values};
 
@@ -55,7 +57,7 @@ impl Stack {
         self.calls.iter().enumerate().map(|(depth, call)| (call, values_at(&self.calls, &self.values, depth)))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn enter<'a>(
         &'a mut self,
         functions: &'a [Function],
@@ -96,7 +98,7 @@ impl Stack {
     }
 
     /// Closes the innermost call, if there is one.
-    #[inline]
+    #[inline(always)]
     pub fn exit<'a>(
         &'a mut self,
         functions: &'a [Function],
@@ -125,7 +127,7 @@ impl Stack {
         self.exit(functions, time_ns, end, 0, Values::default())
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, function: u32, start_ns: u64, inner_ns: u64, values: Values) {
         self.values.truncate(end_of(&self.calls));
         if !values.is_empty() {
@@ -134,14 +136,14 @@ impl Stack {
         self.calls.push(OpenCall { function, values_end: self.values.len() as u32, start_ns, inner_ns });
     }
 
-    #[inline]
+    #[inline(always)]
     fn innermost<'a>(&'a self, functions: &'a [Function]) -> Call<'a> {
         let depth = self.calls.len() - 1;
         let OpenCall { function, start_ns, .. } = self.calls[depth];
         self.call(functions, function, start_ns, depth, values_at(&self.calls, &self.values, depth))
     }
 
-    #[inline]
+    #[inline(always)]
     fn call<'a>(
         &'a self,
         functions: &'a [Function],

@@ -84,12 +84,14 @@ impl<'a> Values<'a> {
     #[inline]
     pub fn of(self, role: Role) -> impl Iterator<Item = Field<'a>> + Clone + use<'a> {
         let mut rest = self.0;
-        std::iter::from_fn(move || {
-            while *rest.first()? >> 4 != role as u8 {
-                Field::skip(&mut rest)?;
-            }
-            Field::take(&mut rest)
-        })
+        std::iter::from_fn(move || Field::seek(&mut rest, role).and_then(|()| Field::take(&mut rest)))
+    }
+
+    /// The first of a role.
+    #[inline]
+    pub(crate) fn first(mut self, role: Role) -> Option<Value<'a>> {
+        Field::seek(&mut self.0, role)?;
+        Some(Field::take(&mut self.0)?.value)
     }
 }
 
@@ -100,8 +102,17 @@ impl fmt::Debug for Values<'_> {
 }
 
 impl<'a> Field<'a> {
+    /// Moves on to the next of a role.
+    #[inline(always)]
+    fn seek(bytes: &mut &[u8], role: Role) -> Option<()> {
+        while *bytes.first()? >> 4 != role as u8 {
+            Self::skip(bytes)?;
+        }
+        Some(())
+    }
+
     /// Quicker than taking it, since it checks no text.
-    #[inline]
+    #[inline(always)]
     fn skip(bytes: &mut &[u8]) -> Option<()> {
         let kind = *bytes.split_off_first()? & 15;
         varint::take_run(bytes)?;

@@ -10,18 +10,23 @@ pub fn put(bytes: &mut Vec<u8>, mut number: u64) {
     bytes.push(number as u8);
 }
 
-#[inline]
+#[inline(always)]
 pub fn take(bytes: &mut &[u8]) -> Option<u64> {
-    if let [small @ ..0x80, rest @ ..] = *bytes {
-        *bytes = rest;
-        return Some((*small).into());
-    }
+    let (number, rest) = match **bytes {
+        [low @ ..0x80, ref rest @ ..] => (low.into(), rest),
+        [low, high @ ..0x80, ref rest @ ..] => (u64::from(low & 0x7f) | u64::from(high) << 7, rest),
+        _ => split_long(bytes)?,
+    };
+    *bytes = rest;
+    Some(number)
+}
+
+fn split_long(bytes: &[u8]) -> Option<(u64, &[u8])> {
     let mut number = 0;
     for (index, &byte) in bytes.iter().take(10).enumerate() {
         number |= u64::from(byte & 0x7f) << (7 * index);
         if byte < 0x80 {
-            *bytes = &bytes[index + 1..];
-            return Some(number);
+            return Some((number, &bytes[index + 1..]));
         }
     }
     None
@@ -35,7 +40,7 @@ pub fn put_run(bytes: &mut Vec<u8>, run: &[u8]) {
     bytes.extend_from_slice(run);
 }
 
-#[inline]
+#[inline(always)]
 pub fn take_run<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
     let length = take(bytes)? as usize;
     bytes.split_off(..length)

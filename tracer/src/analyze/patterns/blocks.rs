@@ -99,7 +99,7 @@ impl Blocks {
 }
 
 impl Analyzer for Blocks {
-    #[inline]
+    #[inline(always)]
     fn event(&mut self, event: &Event, coverage: &Coverage) {
         let (Event::Enter(call) | Event::Point(call)) = event else { return };
         let is_whole = *self.functions.entry_or(call.function, || coverage.is_whole(call.function));

@@ -168,7 +168,7 @@ fn offset(time_ns: u64, coverage: &Coverage) -> String {
 }
 
 impl Analyzer for Changes {
-    #[inline]
+    #[inline(always)]
     fn event(&mut self, event: &Event, coverage: &Coverage) {
         match event {
             Event::Enter(call) | Event::Point(call) => {

@@ -130,7 +130,7 @@ fn period_of(intervals: &[u64], repeats: u64) -> Option<u64> {
 }
 
 impl Analyzer for Errors {
-    #[inline]
+    #[inline(always)]
     fn event(&mut self, event: &Event, coverage: &Coverage) {
         if let Some((call, Some(code))) = outcome(event, coverage) {
             self.add(call, code, Place::of(call, event.time_ns()), coverage);

@@ -119,7 +119,7 @@ impl Histories {
 }
 
 impl Analyzer for Histories {
-    #[inline]
+    #[inline(always)]
     fn event(&mut self, event: &Event, coverage: &Coverage) {
         match event {
             Event::Enter(call) | Event::Open(call, _) => {

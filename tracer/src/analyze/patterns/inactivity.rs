@@ -110,7 +110,7 @@ impl Inactivity {
 }
 
 impl Analyzer for Inactivity {
-    #[inline]
+    #[inline(always)]
     fn event(&mut self, event: &Event, coverage: &Coverage) {
         match event {
             Event::Enter(call) | Event::Point(call) => {

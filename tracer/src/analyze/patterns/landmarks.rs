@@ -112,7 +112,7 @@ fn circular(coverage: &Coverage) -> Option<Finding> {
 }
 
 impl Analyzer for Landmarks {
-    #[inline]
+    #[inline(always)]
     fn event(&mut self, event: &Event, _: &Coverage) {
         match event {
             Event::Note(time_ns, note) | Event::Reminder(time_ns, note) => {

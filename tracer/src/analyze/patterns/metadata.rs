@@ -64,7 +64,7 @@ impl Metadata {
 }
 
 impl Analyzer for Metadata {
-    #[inline]
+    #[inline(always)]
     fn event(&mut self, event: &Event, _: &Coverage) {
         let (Event::Enter(call) | Event::Point(call)) = event else { return };
         let new = || Seen {

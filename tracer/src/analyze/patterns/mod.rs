@@ -77,6 +77,21 @@ impl Thresholds {
     }
 }
 
+/// Two analyzers, compiled as one: most do so little with an event that a call for each would cost as much.
+struct Both<A, B>(A, B);
+
+impl<A: Analyzer, B: Analyzer> Analyzer for Both<A, B> {
+    #[inline(always)]
+    fn event(&mut self, event: &Event, coverage: &Coverage) {
+        self.0.event(event, coverage);
+        self.1.event(event, coverage);
+    }
+
+    fn findings(&mut self, coverage: &Coverage) -> Vec<Finding> {
+        [self.0.findings(coverage), self.1.findings(coverage)].concat()
+    }
+}
+
 /// Several analyzers as one.
 #[derive(Default)]
 pub struct Suite(pub Vec<Box<dyn Analyzer>>);
@@ -84,23 +99,16 @@ pub struct Suite(pub Vec<Box<dyn Analyzer>>);
 impl Suite {
     /// Those that make sense for any part of a trace.
     pub fn for_part(thresholds: Thresholds) -> Self {
-        Self(vec![
-            Box::new(errors::Errors::new(thresholds)),
-            Box::new(change::Changes::new(thresholds)),
-            Box::new(silence::Silences::new(thresholds)),
-            Box::new(blocks::Blocks::new(thresholds)),
-        ])
+        let of_outcomes = Both(errors::Errors::new(thresholds), change::Changes::new(thresholds));
+        let of_rhythms = Both(silence::Silences::new(thresholds), blocks::Blocks::new(thresholds));
+        Self(vec![Box::new(Both(of_outcomes, of_rhythms))])
     }
 
     pub fn for_trace(thresholds: Thresholds) -> Self {
         let mut suite = Self::for_part(thresholds);
-        suite.0.extend::<[Box<dyn Analyzer>; _]>([
-            Box::new(landmarks::Landmarks::default()),
-            Box::new(history::Histories::new(thresholds)),
-            Box::new(inactivity::Inactivity::new(thresholds)),
-            Box::new(regions::Regions::new(thresholds)),
-            Box::new(metadata::Metadata::default()),
-        ]);
+        let of_halts = Both(history::Histories::new(thresholds), inactivity::Inactivity::new(thresholds));
+        let of_shape = Both(regions::Regions::new(thresholds), metadata::Metadata::default());
+        suite.0.push(Box::new(Both(landmarks::Landmarks::default(), Both(of_halts, of_shape))));
         suite
     }
 }

@@ -163,7 +163,7 @@ impl Regions {
 }
 
 impl Analyzer for Regions {
-    #[inline]
+    #[inline(always)]
     fn event(&mut self, event: &Event, coverage: &Coverage) {
         let (Event::Enter(call) | Event::Point(call)) = event else { return };
         let components = &mut self.components;

@@ -121,7 +121,7 @@ impl Silences {
 }
 
 impl Analyzer for Silences {
-    #[inline]
+    #[inline(always)]
     fn event(&mut self, event: &Event, coverage: &Coverage) {
         match event {
             Event::Enter(call) | Event::Point(call) if !call.context.spans => {
