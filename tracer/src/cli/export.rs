@@ -116,9 +116,9 @@ impl Arguments {
                 let database =
                     Postgres::connect(&if is_bare { format!("postgres:///{url}") } else { url.into() })?;
                 let name = database.name().to_owned();
-                return Ok((Box::new(Loader::new(Box::new(database), self.full)?), name));
+                return Ok((Box::new(Loader::new(database, self.full)?), name));
             }
-            Format::Sqlite => Box::new(Loader::new(Box::new(Sqlite::create(path, self.force)?), self.full)?),
+            Format::Sqlite => Box::new(Loader::new(Sqlite::create(path, self.force)?, self.full)?),
             Format::Parquet => Box::new(Parquet::create(path, self.force)?),
             Format::Perfetto => Box::new(Perfetto::create(&destination)?),
             Format::Folded => Box::new(Stacks::folded(&destination)?),

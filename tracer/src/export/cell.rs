@@ -35,6 +35,17 @@ impl Cell<'_> {
     pub fn text(text: &str) -> Self {
         Self::Text(clean(text).into_owned().into())
     }
+
+    /// The memory that it takes.
+    #[inline]
+    pub fn size(&self) -> usize {
+        size_of::<Self>()
+            + match self {
+                Self::Text(text) => text.len(),
+                Self::Bytes(bytes) => bytes.len(),
+                _ => 0,
+            }
+    }
 }
 
 /// For times, counts and ids, which need no more than 63 bits.

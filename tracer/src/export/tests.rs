@@ -149,7 +149,7 @@ fn export_event(path: &Path, start_ns: u64, name: &str, items: &[(&str, ItemKind
     let mut stack = Stack::new(Context::default());
     encoder.add(&stack.enter(&functions, 0, start_ns, None, Values(&values)));
     encoder.add(&stack.abandon(&functions, start_ns + 5, End::Return).unwrap());
-    let mut loader = Box::new(Loader::new(Box::new(Sqlite::create(path, false).unwrap()), false).unwrap());
+    let mut loader = Box::new(Loader::new(Sqlite::create(path, false).unwrap(), false).unwrap());
     let mut trace = trace_of(&[encoder.finish().unwrap().unwrap()], 0..1, 0);
     walk(&mut trace, &mut *loader, &mut Totals::default()).unwrap();
     loader.finish().unwrap();

@@ -5,57 +5,68 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::Database;
 use super::schema::Table;
+use super::{Appender, Rows};
 use crate::export::cell::Cell;
 
 /// How many rows one statement replaces.
 const UPSERTED_ROWS: usize = 200;
 
+/// Writes rows that have been taken from a buffer, on the thread that talks to the database.
+pub type Delivery<D> = Box<dyn FnOnce(&mut D) -> Result<()> + Send>;
+
 /// Rows to be added.
-pub struct Appends {
-    pub table: Arc<Table>,
-    /// Those of one row after the other.
-    pub cells: Vec<Cell<'static>>,
+pub struct Appends<D: Appender> {
+    table: Arc<Table>,
+    rows: D::Rows,
 }
 
-impl Appends {
+impl<D: Appender> Appends<D> {
     pub fn to(table: Table) -> Self {
-        Self { table: table.into(), cells: Vec::new() }
+        Self { table: table.into(), rows: D::Rows::default() }
+    }
+
+    /// Returns about how many bytes it takes.
+    #[inline]
+    pub fn push(&mut self, row: impl AsRef<[Cell<'static>]> + IntoIterator<Item = Cell<'static>>) -> usize {
+        self.rows.push(&self.table, row)
     }
 
     /// Moves the rows out, if there are any.
-    pub fn take(&mut self) -> Option<Self> {
-        let room = Some(self.cells.len()).filter(|&length| length > 0)?;
-        Some(Self {
-            table: self.table.clone(),
-            cells: std::mem::replace(&mut self.cells, Vec::with_capacity(room)),
-        })
+    pub fn take(&mut self) -> Option<Delivery<D>> {
+        let (rows, table) = (self.rows.take()?, Arc::clone(&self.table));
+        Some(Box::new(move |database| database.append(&table, &rows)))
     }
 }
 
 /// Rows to be added or replaced.
 pub struct Upserts {
-    pub table: Table,
+    table: Arc<Table>,
     /// By the key that follows the collection's id.
     rows: BTreeMap<Cell<'static>, Vec<Cell<'static>>>,
 }
 
 impl Upserts {
     pub fn to(table: Table) -> Self {
-        Self { table, rows: BTreeMap::new() }
+        Self { table: table.into(), rows: BTreeMap::new() }
     }
 
-    /// Without the collection's id.
-    pub fn put<const N: usize>(&mut self, cells: [Cell<'static>; N]) {
+    /// Without the collection's id. Returns about how many bytes it takes.
+    pub fn put<const N: usize>(&mut self, cells: [Cell<'static>; N]) -> usize {
+        let size = cells.iter().map(Cell::size).sum();
         self.rows.insert(cells[0].clone(), cells.into());
+        size
     }
 
-    pub fn flush(&mut self, id: i64, database: &mut dyn Database) -> Result<()> {
-        let rows = std::mem::take(&mut self.rows).into_values();
+    /// Moves the rows out, if there are any, as those of a collection.
+    pub fn take<D: Appender>(&mut self, id: i64) -> Option<Delivery<D>> {
+        let (rows, table) = (std::mem::take(&mut self.rows).into_values(), Arc::clone(&self.table));
         let cells: Vec<Cell> = rows.flat_map(|row| [Cell::Integer(id)].into_iter().chain(row)).collect();
-        let width = self.table.columns.len();
-        (cells.chunks(UPSERTED_ROWS * width))
-            .try_for_each(|cells| database.execute(&self.table.upsert(cells.len() / width), cells).map(drop))
+        let width = table.columns.len();
+        cells.first()?;
+        Some(Box::new(move |database| {
+            (cells.chunks(UPSERTED_ROWS * width))
+                .try_for_each(|cells| database.execute(&table.upsert(cells.len() / width), cells).map(drop))
+        }))
     }
 }

@@ -2,27 +2,75 @@
 
 use bytes::BufMut;
 
+use super::Rows;
+use super::schema::Table;
 use crate::export::cell::{Cell, Type};
 
 /// The signature, no flags, and no extension.
-pub const HEADER: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
-pub const TRAILER: [u8; 2] = (-1i16).to_be_bytes();
+const HEADER: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
+const TRAILER: &[u8] = &(-1i16).to_be_bytes();
 const JSONB_VERSION: u8 = 1;
 
-/// Adds some of a row's cells, each given by its index and type.
-#[inline]
-pub fn put_row(row: &[Cell], columns: &[(usize, Type)], out: &mut Vec<u8>) {
-    out.extend_from_slice(&(columns.len() as i16).to_be_bytes());
-    for &(index, kind) in columns {
-        match &row[index] {
-            Cell::Null => out.extend_from_slice(&(-1i32).to_be_bytes()),
-            Cell::Integer(number) => put_field(&[], &number.to_be_bytes(), out),
-            Cell::Unsigned(number) => put_field(&[], &numeric(*number), out),
-            Cell::Bool(truth) => put_field(&[], &[u8::from(*truth)], out),
-            Cell::Text(text) if kind == Type::Json => put_field(&[JSONB_VERSION], text.as_bytes(), out),
-            Cell::Text(text) => put_field(&[], text.as_bytes(), out),
-            Cell::Bytes(bytes) => put_field(&[], bytes, out),
+/// Rows for a few statements. The server spends as long on a null as on a number, so each statement has only the
+/// columns that have been used so far, and a row that uses another begins the next.
+#[derive(Default)]
+pub struct Copies {
+    /// Whether each column is in a statement, and where its rows begin.
+    statements: Vec<(Vec<bool>, usize)>,
+    data: Vec<u8>,
+}
+
+impl Copies {
+    /// The indexes of each statement's columns, and its data in parts.
+    pub fn iter(&self) -> impl Iterator<Item = (impl Iterator<Item = usize>, [&[u8]; 3])> {
+        let ends = self.statements.iter().skip(1).map(|(_, start)| *start).chain([self.data.len()]);
+        self.statements.iter().zip(ends).map(|((columns, start), end)| {
+            ((0..columns.len()).filter(|&index| columns[index]), [HEADER, &self.data[*start..end], TRAILER])
+        })
+    }
+}
+
+impl Rows for Copies {
+    #[inline]
+    fn push(
+        &mut self,
+        table: &Table,
+        row: impl AsRef<[Cell<'static>]> + IntoIterator<Item = Cell<'static>>,
+    ) -> usize {
+        let (row, start) = (row.as_ref(), self.data.len());
+        let known = self.statements.last().map_or(&[][..], |(columns, _)| columns);
+        let is_known = |index| known.get(index) == Some(&true);
+        let is_needed = |(index, cell): (usize, &Cell)| is_known(index) || !matches!(cell, Cell::Null);
+        if row.iter().enumerate().any(|(index, cell)| is_needed((index, cell)) != is_known(index)) {
+            let columns = row.iter().enumerate().map(is_needed).collect();
+            self.statements.push((columns, start));
         }
+        let (columns, _) = self.statements.last().expect("a row's first cell is never null");
+        self.data.put_i16(columns.iter().filter(|is_there| **is_there).count() as i16);
+        for ((cell, (_, kind)), _) in
+            row.iter().zip(&table.columns).zip(columns).filter(|(_, is_there)| **is_there)
+        {
+            put_cell(cell, *kind, &mut self.data);
+        }
+        self.data.len() - start
+    }
+
+    fn take(&mut self) -> Option<Self> {
+        let room = Some(self.data.len()).filter(|&length| length > 0)?;
+        Some(std::mem::replace(self, Self { statements: Vec::new(), data: Vec::with_capacity(room) }))
+    }
+}
+
+#[inline(always)]
+fn put_cell(cell: &Cell, kind: Type, out: &mut Vec<u8>) {
+    match cell {
+        Cell::Null => out.extend_from_slice(&(-1i32).to_be_bytes()),
+        Cell::Integer(number) => put_field(&[], &number.to_be_bytes(), out),
+        Cell::Unsigned(number) => put_field(&[], &numeric(*number), out),
+        Cell::Bool(truth) => put_field(&[], &[u8::from(*truth)], out),
+        Cell::Text(text) if kind == Type::Json => put_field(&[JSONB_VERSION], text.as_bytes(), out),
+        Cell::Text(text) => put_field(&[], text.as_bytes(), out),
+        Cell::Bytes(bytes) => put_field(&[], bytes, out),
     }
 }
 
@@ -45,11 +93,43 @@ fn numeric(number: u64) -> [u8; 18] {
 
 #[cfg(test)]
 mod tests {
+    use bytes::Buf;
+
+    use super::*;
+
+    /// As the server would read them.
+    fn read(copies: &Copies) -> Vec<[Option<i64>; 4]> {
+        let mut rows = Vec::new();
+        for (columns, [_, mut data, _]) in copies.iter() {
+            let columns: Vec<usize> = columns.collect();
+            while data.has_remaining() {
+                assert_eq!(data.get_i16() as usize, columns.len());
+                let mut row = [None; 4];
+                columns.iter().for_each(|&index| row[index] = (data.get_i32() == 8).then(|| data.get_i64()));
+                rows.push(row);
+            }
+        }
+        rows
+    }
+
     proptest::proptest! {
         #![proptest_config(crate::seeded(256))]
         #[test]
+        fn rows_come_back_whichever_columns_they_use(rows: Vec<(i64, [Option<i64>; 3])>) {
+            let (table, mut copies) = (Table::of_collection("t", 0, &[("c", Type::Integer); 3]), Copies::default());
+            let rows: Vec<_> = rows.into_iter().map(|(id, [a, b, c])| [Some(id), a, b, c]).collect();
+            for batch in rows.chunks(7) {
+                batch.iter().for_each(|row| _ = copies.push(&table, row.map(|cell| cell.map_or(Cell::Null, Cell::Integer))));
+                let taken = copies.take().unwrap();
+                assert_eq!(read(&taken), batch);
+                assert!(taken.iter().count() <= table.columns.len());
+            }
+            assert!(copies.take().is_none());
+        }
+
+        #[test]
         fn a_numerics_digits_are_those_of_its_number(number: u64, shift in 0..64) {
-            let bytes = super::numeric(number >> shift);
+            let bytes = numeric(number >> shift);
             let digits = bytes[8..].chunks(2).map(|word| format!("{:04}", u16::from_be_bytes([word[0], word[1]])));
             assert_eq!(digits.collect::<String>(), format!("{:020}", number >> shift));
         }

@@ -3,22 +3,22 @@
 use anyhow::{Result, ensure};
 use rustc_hash::FxHashMap;
 
-use super::buffers::{Appends, Upserts};
-use super::{Database, events, schema};
+use super::buffers::{Appends, Delivery, Upserts};
+use super::{Appender, Durability, events, schema};
 use crate::export::background::Background;
-use crate::export::cell::{Cell, call_cells};
+use crate::export::cell::{CALL_COLUMNS, Cell, call_cells};
 use crate::export::row::{Frame, Gap};
 use crate::export::values::clean_json;
 use crate::export::{Row, Run, Sink};
 use crate::model::{Collection, Context, Function, Note, Tally};
 
-/// Rows wait in memory until they have this many cells between them.
-const BUFFERED_CELLS: usize = 1 << 17;
+/// Rows wait in memory until they take this much between them.
+const BUFFERED_BYTES: usize = 4 << 20;
 /// A partial export commits after this many calls, so that one that is killed loses little work.
 const TRANSACTION_CALLS: u64 = 250_000;
 
-pub struct Loader {
-    database: Background<Box<dyn Database>>,
+pub struct Loader<D: Appender> {
+    database: Background<D>,
     is_full: bool,
     /// Of the current run's collection.
     id: i64,
@@ -32,11 +32,11 @@ pub struct Loader {
     settings: Option<String>,
     /// The context of the last call in this block.
     context: Option<u32>,
-    calls: Appends,
-    notes: Appends,
-    gaps: Appends,
+    calls: Appends<D>,
+    notes: Appends<D>,
+    gaps: Appends<D>,
     /// By function.
-    events: FxHashMap<u32, Appends>,
+    events: FxHashMap<u32, Appends<D>>,
     processes: Upserts,
     contexts: Upserts,
     products: Upserts,
@@ -44,11 +44,11 @@ pub struct Loader {
     counts: Upserts,
 }
 
-impl Loader {
+impl<D: Appender> Loader<D> {
     /// A full export is one transaction, and makes new collections.
-    pub fn new(mut database: Box<dyn Database>, is_full: bool) -> Result<Self> {
+    pub fn new(mut database: D, is_full: bool) -> Result<Self> {
         database.begin()?;
-        schema::prepare(&mut *database)?;
+        schema::prepare(&mut database)?;
         Ok(Self {
             database: Background::new(database),
             is_full,
@@ -86,75 +86,82 @@ impl Loader {
         }
     }
 
-    /// Counts cells that have been buffered.
+    /// Counts bytes that have been buffered.
     #[inline]
-    fn count(&mut self, cells: usize) -> Result<()> {
-        self.buffered += cells;
-        if self.buffered < BUFFERED_CELLS { Ok(()) } else { self.flush() }
+    fn count(&mut self, bytes: usize) -> Result<()> {
+        self.buffered += bytes;
+        if self.buffered < BUFFERED_BYTES { Ok(()) } else { self.flush(|_| Ok(())) }
     }
 
-    fn flush(&mut self) -> Result<()> {
+    /// Sends the buffered rows, and then does `next`. Meanwhile more are gathered, so the database never waits.
+    fn flush(&mut self, next: impl FnOnce(&mut D) -> Result<()> + Send + 'static) -> Result<()> {
         self.buffered = 0;
-        let database = &mut **self.database.get()?;
-        [&mut self.processes, &mut self.contexts, &mut self.products, &mut self.functions, &mut self.counts]
-            .into_iter()
-            .try_for_each(|rows| rows.flush(self.id, database))?;
+        let upserts = [
+            &mut self.processes,
+            &mut self.contexts,
+            &mut self.products,
+            &mut self.functions,
+            &mut self.counts,
+        ];
         let appends =
             [&mut self.calls, &mut self.notes, &mut self.gaps].into_iter().chain(self.events.values_mut());
-        let batches: Vec<Appends> = appends.filter_map(Appends::take).collect();
+        let deliveries: Vec<Delivery<D>> = (upserts.into_iter().filter_map(|rows| rows.take(self.id)))
+            .chain(appends.filter_map(Appends::take))
+            .collect();
         self.database.start(move |database| {
-            batches.iter().try_for_each(|rows| database.append(&rows.table, &rows.cells))
+            deliveries.into_iter().try_for_each(|deliver| deliver(database))?;
+            next(database)
         })
     }
 
     /// Brings the collection up to the run's position.
-    fn save(&mut self, run: &Run) -> Result<()> {
+    fn save(&mut self, run: &Run, durability: Durability) -> Result<()> {
         if !std::mem::take(&mut self.has_news) {
             return Ok(());
         }
-        self.flush()?;
-        let database = self.database.get()?;
-        let (id, position) = (Cell::Integer(self.id), run.save()?);
-        let updated = database.execute(
-            "UPDATE collections SET position = $1, end_ns = $2, complete = complete OR $3, \
-             settings = coalesce($4, settings) WHERE id = $5 AND position = $6",
-            &[
-                position.as_str().into(),
-                run.end_ns.into(),
-                Cell::Bool(self.is_complete),
-                self.settings.take().into(),
-                id.clone(),
-                self.position.as_str().into(),
-            ],
-        )?;
-        ensure!(
-            updated == 1,
-            "collection {} in {} was changed by another export or by `tracer rm`\n  run this again",
-            self.id,
-            database.name()
-        );
-        self.position = position;
-        database.execute("DELETE FROM open_calls WHERE collection_id = $1", &[id])?;
+        let (id, is_full, position) = (self.id, self.is_full, run.save()?);
+        let earlier = std::mem::replace(&mut self.position, position.clone());
+        let progress = [
+            position.into(),
+            run.end_ns.into(),
+            Cell::Bool(self.is_complete),
+            self.settings.take().into(),
+            Cell::Integer(id),
+            earlier.into(),
+        ];
         let mut open = Appends::to(schema::open_calls());
         run.open_calls(|row| {
-            push_call(&mut open.cells, self.id, row);
+            open.push(call_row(id, row));
             Ok(())
         })?;
-        database.append(&open.table, &open.cells)?;
         self.uncommitted = 0;
-        if self.is_full { Ok(()) } else { database.commit().and_then(|()| database.begin()) }
+        self.flush(move |database| {
+            let sql = "UPDATE collections SET position = $1, end_ns = $2, complete = complete OR $3, \
+                       settings = coalesce($4, settings) WHERE id = $5 AND position = $6";
+            ensure!(
+                database.execute(sql, &progress)? == 1,
+                "collection {id} in {} was changed by another export or by `tracer rm`\n  run this again",
+                database.name()
+            );
+            database.execute("DELETE FROM open_calls WHERE collection_id = $1", &[Cell::Integer(id)])?;
+            open.take().into_iter().try_for_each(|deliver| deliver(database))?;
+            if is_full { Ok(()) } else { database.commit(durability).and_then(|()| database.begin()) }
+        })
     }
 }
 
 #[inline]
-fn push_call(cells: &mut Vec<Cell<'static>>, id: i64, row: &Row) {
-    cells.push(Cell::Integer(id));
-    cells.extend(call_cells(row));
+fn call_row(id: i64, row: &Row) -> [Cell<'static>; CALL_COLUMNS.len() + 4] {
     let caller = row.caller.map(|caller| caller.index);
-    cells.extend([row.call.function.index.into(), caller.into(), row.call.context.id.into()]);
+    let mut cells = [const { Cell::Null }; CALL_COLUMNS.len() + 4];
+    let [collection, own @ .., function, caller_id, context] = &mut cells;
+    (*collection, *own) = (Cell::Integer(id), call_cells(row));
+    (*function, *caller_id, *context) =
+        (row.call.function.index.into(), caller.into(), row.call.context.id.into());
+    cells
 }
 
-impl Sink for Loader {
+impl<D: Appender> Sink for Loader<D> {
     fn begin_run(&mut self, collection: &Collection) -> Result<Run> {
         self.events.clear();
         self.is_complete = false;
@@ -185,14 +192,13 @@ impl Sink for Loader {
         let [name, symbol, object] =
             [&function.name, &function.symbol, &function.object].map(|text| Cell::text(text));
         let (id, line) = (function.index.into(), function.line.into());
-        self.functions.put([id, name, symbol, object, file, line, product, about, error_rule, when]);
+        let size =
+            self.functions.put([id, name, symbol, object, file, line, product, about, error_rule, when]);
         if function.product.is_some() {
-            self.events.insert(
-                function.index,
-                Appends::to(events::table_of(&mut **self.database.get()?, function)?),
-            );
+            self.events
+                .insert(function.index, Appends::to(events::table_of(self.database.get()?, function)?));
         }
-        self.count(self.functions.table.columns.len())
+        self.count(size)
     }
 
     fn begin(&mut self, context: &Context, _: &Frame) -> Result<()> {
@@ -202,7 +208,7 @@ impl Sink for Loader {
 
     fn call(&mut self, row: &Row) -> Result<()> {
         self.note_context(row.call.context);
-        push_call(&mut self.calls.cells, self.id, row);
+        let mut size = self.calls.push(call_row(self.id, row));
         self.uncommitted += 1;
         let function = row.call.function;
         if function.product.is_some() {
@@ -210,13 +216,10 @@ impl Sink for Loader {
             if !self.events.contains_key(&function.index) {
                 self.function(function)?;
             }
-            let cells = &mut self.events.get_mut(&function.index).expect("it was just added").cells;
-            cells.push(Cell::Integer(self.id));
-            cells.extend(events::cells(row));
+            let cells: Vec<Cell> = [Cell::Integer(self.id)].into_iter().chain(events::cells(row)).collect();
+            size += self.events.get_mut(&function.index).expect("it was just added").push(cells);
         }
-        // Long strings count for as many cells as would take their room.
-        let text = row.call.values.0.len() + row.call.results.0.len();
-        self.count(self.calls.table.columns.len() + text / 8)
+        self.count(size)
     }
 
     fn tally(&mut self, _: u64, function: &Function, tally: Tally) -> Result<()> {
@@ -227,7 +230,7 @@ impl Sink for Loader {
     }
 
     fn note(&mut self, time_ns: u64, note: &Note, is_reminder: bool) -> Result<()> {
-        let data = clean_json(serde_json::to_value(note)?);
+        let (data, mut size) = (clean_json(serde_json::to_value(note)?), 0);
         match note {
             Note::Settings(settings) => {
                 self.settings = Some(clean_json(serde_json::to_value(settings)?).to_string());
@@ -237,7 +240,7 @@ impl Sink for Loader {
             }
             Note::Process { pid, ns_pid, name, .. } => {
                 let command = data["command"].to_string().into();
-                self.processes.put([(*pid).into(), (*ns_pid).into(), Cell::text(name), command]);
+                size += self.processes.put([(*pid).into(), (*ns_pid).into(), Cell::text(name), command]);
             }
             Note::Stop { .. } => self.is_complete = true,
             _ => {}
@@ -245,37 +248,32 @@ impl Sink for Loader {
         if !is_reminder {
             let [kind, text] = ["kind", "text"].map(|field| data[field].as_str().map(str::to_owned).into());
             let id = Cell::Integer(self.id);
-            self.notes.cells.extend([
-                id,
-                time_ns.into(),
-                kind,
-                note.pid().into(),
-                text,
-                data.to_string().into(),
-            ]);
+            size +=
+                self.notes.push([id, time_ns.into(), kind, note.pid().into(), text, data.to_string().into()]);
         }
-        self.count(self.calls.table.columns.len())
+        self.count(size)
     }
 
     fn gap(&mut self, gap: &Gap) -> Result<()> {
         let (id, cause, detail) = (Cell::Integer(self.id), Cell::text(&gap.cause), Cell::text(&gap.detail));
-        self.gaps.cells.extend([id, cause, gap.start_ns.into(), gap.end_ns.into(), gap.lost.into(), detail]);
-        self.count(self.gaps.table.columns.len())
+        let size =
+            self.gaps.push([id, cause, gap.start_ns.into(), gap.end_ns.into(), gap.lost.into(), detail]);
+        self.count(size)
     }
 
     fn between_blocks(&mut self, run: &Run, _: u64) -> Result<()> {
         if self.uncommitted >= TRANSACTION_CALLS {
-            self.save(run)?;
+            self.save(run, Durability::Soon)?;
         }
         (self.has_news, self.context) = (true, None);
         Ok(())
     }
 
     fn end_run(&mut self, run: &Run) -> Result<()> {
-        self.save(run)
+        self.save(run, Durability::Now)
     }
 
     fn finish(mut self: Box<Self>) -> Result<()> {
-        self.database.get()?.commit()
+        self.database.get()?.commit(Durability::Now)
     }
 }

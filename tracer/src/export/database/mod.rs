@@ -20,6 +20,14 @@ pub use self::sqlite::Sqlite;
 use super::cell::{Cell, Type};
 use crate::text::{closest, some_of};
 
+/// When a transaction must be on the disk.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Durability {
+    Now,
+    /// With the next, at the latest. A crash may lose it, but only whole, so its rows would be exported again.
+    Soon,
+}
+
 /// What differs between databases. Parameters are written `$1`.
 pub trait Database: Send {
     /// For messages. It holds no password.
@@ -31,12 +39,9 @@ pub trait Database: Send {
     /// Every column of the result must be text.
     fn query(&mut self, sql: &str, parameters: &[Cell]) -> Result<Vec<Vec<String>>>;
 
-    /// Adds new rows, as fast as it can. `cells` holds one after the other.
-    fn append(&mut self, table: &Table, cells: &[Cell]) -> Result<()>;
-
     fn begin(&mut self) -> Result<()>;
 
-    fn commit(&mut self) -> Result<()>;
+    fn commit(&mut self, durability: Durability) -> Result<()>;
 
     /// Waits until no other export can make or change tables, before this transaction ends.
     fn lock_tables(&mut self) -> Result<()> {
@@ -58,6 +63,26 @@ pub trait Database: Send {
 
     /// What follows the name in the statement that makes a table of calls, which must be quick to add to.
     fn large_table(&self, columns: &str, key: &str) -> String;
+}
+
+/// The quickest way to add new rows to a database.
+pub trait Appender: Database + 'static {
+    type Rows: Rows;
+
+    fn append(&mut self, table: &Table, rows: &Self::Rows) -> Result<()>;
+}
+
+/// Rows of one table, in the form in which a database takes them.
+pub trait Rows: Default + Send + 'static {
+    /// Returns about how many bytes it takes.
+    fn push(
+        &mut self,
+        table: &Table,
+        row: impl AsRef<[Cell<'static>]> + IntoIterator<Item = Cell<'static>>,
+    ) -> usize;
+
+    /// Moves them out, if there are any.
+    fn take(&mut self) -> Option<Self>;
 }
 
 /// Whether a destination is a connection URL or a string of `key=value`, rather than a file.
@@ -111,6 +136,6 @@ pub fn remove(database: &mut dyn Database, name: &str, id: Option<i64>) -> Resul
             };
         }
     }
-    database.commit()?;
+    database.commit(Durability::Now)?;
     Ok((chosen.len(), calls))
 }

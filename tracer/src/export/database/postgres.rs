@@ -10,12 +10,13 @@ use postgres::error::SqlState;
 use postgres::types::{Format, IsNull, ToSql, Type as PostgresType, to_sql_checked};
 use postgres::{Client, NoTls};
 
+use super::copy::Copies;
 use super::schema::{Table, quoted};
-use super::{Database, address, copy};
+use super::{Appender, Database, Durability, address};
 use crate::export::cell::{Cell, Type};
 
-/// Rows are sent in pieces of this size, so that the server works on one while the next is made.
-const PIECE_SIZE: usize = 1 << 16;
+/// The server takes in a whole message before it reads a row of it.
+const MESSAGE_SIZE: usize = 1 << 16;
 /// The key of an advisory lock: `tracer` in ASCII.
 const TABLES_LOCK: u64 = 0x7472_6163_6572;
 
@@ -104,40 +105,15 @@ impl Database for Postgres {
         rows.and_then(|rows| rows.iter().map(texts).collect()).map_err(|error| explain(&self.name, &error))
     }
 
-    fn append(&mut self, table: &Table, cells: &[Cell]) -> Result<()> {
-        let rows = || cells.chunks(table.columns.len());
-        // The server spends as long on a null as on a number.
-        let is_used = |&(index, _): &(usize, Type)| rows().any(|row| !matches!(row[index], Cell::Null));
-        let columns: Vec<_> =
-            table.columns.iter().map(|(_, kind)| *kind).enumerate().filter(is_used).collect();
-        if columns.is_empty() {
-            return Ok(());
-        }
-        let names: Vec<String> = columns.iter().map(|&(index, _)| quoted(&table.columns[index].0)).collect();
-        let sql = format!("COPY {} ({}) FROM STDIN (FORMAT binary)", quoted(&table.name), names.join(", "));
-        let failed = |error| explain(&self.name, &error);
-        let mut writer = self.client.copy_in(&sql).map_err(failed)?;
-        let mut send =
-            |bytes: &[u8]| writer.write_all(bytes).map_err(|error| anyhow!("{}: {error}", self.name));
-        let mut piece = copy::HEADER.to_vec();
-        for row in rows() {
-            copy::put_row(row, &columns, &mut piece);
-            if piece.len() >= PIECE_SIZE {
-                send(&piece)?;
-                piece.clear();
-            }
-        }
-        piece.extend(copy::TRAILER);
-        send(&piece)?;
-        writer.finish().map(drop).map_err(failed)
-    }
-
     /// Each statement must see what was committed while a lock was waited for.
     fn begin(&mut self) -> Result<()> {
         self.execute("BEGIN ISOLATION LEVEL READ COMMITTED", &[]).map(drop)
     }
 
-    fn commit(&mut self) -> Result<()> {
+    fn commit(&mut self, durability: Durability) -> Result<()> {
+        if durability == Durability::Soon {
+            self.execute("SET LOCAL synchronous_commit = off", &[])?;
+        }
         self.execute("COMMIT", &[]).map(drop)
     }
 
@@ -174,5 +150,25 @@ impl Database for Postgres {
     /// Even an index of ranges would slow the loading by a quarter.
     fn large_table(&self, columns: &str, _: &str) -> String {
         format!("({columns})")
+    }
+}
+
+impl Appender for Postgres {
+    type Rows = Copies;
+
+    fn append(&mut self, table: &Table, copies: &Copies) -> Result<()> {
+        let failed = |error| explain(&self.name, &error);
+        for (columns, data) in copies.iter() {
+            let names = columns.map(|index| quoted(&table.columns[index].0)).collect::<Vec<_>>().join(", ");
+            let sql = format!("COPY {} ({names}) FROM STDIN (FORMAT binary)", quoted(&table.name));
+            let mut writer = self.client.copy_in(&sql).map_err(failed)?;
+            let sent = data
+                .iter()
+                .flat_map(|part| part.chunks(MESSAGE_SIZE))
+                .try_for_each(|piece| writer.write_all(piece));
+            sent.map_err(|error| anyhow!("{}: {error}", self.name))?;
+            writer.finish().map_err(failed)?;
+        }
+        Ok(())
     }
 }

@@ -8,8 +8,8 @@ use anyhow::{Context, Result, anyhow, ensure};
 use rusqlite::types::{Assign, ValueRef};
 use rusqlite::{Connection, ErrorCode, OpenFlags, ToSql, params_from_iter};
 
-use super::Database;
 use super::schema::{self, Table};
+use super::{Appender, Database, Durability, Rows};
 use crate::export::cell::{Cell, Type};
 use crate::export::output::head_of;
 
@@ -166,23 +166,11 @@ impl Database for Sqlite {
         query().map_err(|error| explain(&self.name, &error))
     }
 
-    fn append(&mut self, table: &Table, cells: &[Cell]) -> Result<()> {
-        let width = table.columns.len();
-        let rows = INSERTED_CELLS.div_ceil(width);
-        let (many, rest) = cells.split_at(cells.len() - cells.len() % (rows * width));
-        for (rows, cells) in [(rows, many), (1, rest)].into_iter().filter(|(_, cells)| !cells.is_empty()) {
-            // A statement that can only fail with its whole transaction needs no journal of its own.
-            let sql = table.insert(rows).replacen("INSERT", "INSERT OR ROLLBACK", 1);
-            self.run(&sql, cells.chunks(rows * width)).map_err(|error| explain(&self.name, &error))?;
-        }
-        Ok(())
-    }
-
     fn begin(&mut self) -> Result<()> {
         self.execute("BEGIN IMMEDIATE", &[]).map(drop)
     }
 
-    fn commit(&mut self) -> Result<()> {
+    fn commit(&mut self, _: Durability) -> Result<()> {
         self.execute("COMMIT", &[]).map(drop)
     }
 
@@ -207,5 +195,39 @@ impl Database for Sqlite {
 
     fn large_table(&self, columns: &str, key: &str) -> String {
         format!("({columns}, PRIMARY KEY ({key})) WITHOUT ROWID")
+    }
+}
+
+impl Appender for Sqlite {
+    /// The cells of one row after the other.
+    type Rows = Vec<Cell<'static>>;
+
+    fn append(&mut self, table: &Table, cells: &Self::Rows) -> Result<()> {
+        let width = table.columns.len();
+        let rows = INSERTED_CELLS.div_ceil(width);
+        let (many, rest) = cells.split_at(cells.len() - cells.len() % (rows * width));
+        for (rows, cells) in [(rows, many), (1, rest)].into_iter().filter(|(_, cells)| !cells.is_empty()) {
+            // A statement that can only fail with its whole transaction needs no journal of its own.
+            let sql = table.insert(rows).replacen("INSERT", "INSERT OR ROLLBACK", 1);
+            self.run(&sql, cells.chunks(rows * width)).map_err(|error| explain(&self.name, &error))?;
+        }
+        Ok(())
+    }
+}
+
+impl Rows for Vec<Cell<'static>> {
+    #[inline]
+    fn push(
+        &mut self,
+        _: &Table,
+        row: impl AsRef<[Cell<'static>]> + IntoIterator<Item = Cell<'static>>,
+    ) -> usize {
+        let size = row.as_ref().iter().map(Cell::size).sum();
+        self.extend(row);
+        size
+    }
+
+    fn take(&mut self) -> Option<Self> {
+        (!self.is_empty()).then(|| std::mem::replace(self, Vec::with_capacity(self.len())))
     }
 }
