@@ -213,7 +213,8 @@ fn warn_of_limits(plan: &Plan, config: &Config) {
     let sampled = config.rules.samples.iter().filter_map(|rule| rule.pattern.as_ref());
     let watched = config.conditions.iter().filter_map(|condition| condition.pattern.as_ref());
     let metered = config.rules.meter.iter().flat_map(MeterSpec::patterns);
-    unmatched(plan, sampled.chain(watched).chain(metered).chain(&config.keep)).iter().for_each(warn);
+    unmatched(plan, sampled.chain(watched).chain(&config.keep), Pattern::matches).iter().for_each(warn);
+    unmatched(plan, metered, Pattern::matches_or_names).iter().for_each(warn);
     let selected = plan.probed().filter(|planned| config.rules.filters.pass(&planned.function.name));
     let without_exits = selected.filter(|planned| {
         planned.returns == Returns::Off && !planned.is_point && !planned.reason.starts_with("--")

@@ -231,7 +231,7 @@ impl Select {
         match plan::check_selection(&plan, &probes, &filters, rerun) {
             Err(error) if insist && !self.allow_empty => return Err(error),
             Err(error) if !insist => warn(format!("{error:#}")),
-            _ => plan::unmatched(&plan, filters.patterns()).iter().for_each(warn),
+            _ => plan::unmatched(&plan, filters.patterns(), Pattern::matches).iter().for_each(warn),
         }
         match plan::check_tests(&plan) {
             Ok(remarks) => remarks.iter().for_each(warn),

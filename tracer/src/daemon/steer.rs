@@ -130,7 +130,7 @@ impl Collection {
             }
             Request::MeterFlag { on, pid, tid, pattern } => {
                 let pattern = pattern.as_deref().map(parse_pattern).transpose()?;
-                let warnings = unmatched(&self.plan, &pattern);
+                let warnings = unmatched(&self.plan, &pattern, Pattern::matches_or_names);
                 self.set_flag(on, pid, tid, pattern)?;
                 return Ok(at_once(Reply { warnings, ..Reply::default() }));
             }
@@ -146,15 +146,17 @@ impl Collection {
                 unreachable!("the event loop handles it")
             }
         }
+        let mut warnings = unmatched(&self.plan, &typed, Pattern::matches);
         if is_about_chain {
-            typed.extend(rules.meter.iter().flat_map(|link| link.patterns().to_vec()));
+            let patterns = rules.meter.iter().flat_map(|link| link.patterns());
+            warnings.extend(unmatched(&self.plan, patterns, Pattern::matches_or_names));
             let chain = rules.to_steering().meter;
             message = Some(format!(
                 "meter: {}",
                 if chain.is_empty() { "none".to_owned() } else { chain.join("  ") }
             ));
         }
-        let warnings = [unmatched(&self.plan, &typed), self.apply(rules)?].concat();
+        warnings.extend(self.apply(rules)?);
         Ok(self.once_in_force(message, warnings, armed_before))
     }
 

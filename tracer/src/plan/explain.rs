@@ -56,11 +56,15 @@ pub(super) fn no_function(
     )
 }
 
-/// A warning for each pattern that matches no function.
-pub fn unmatched<'a>(plan: &Plan, patterns: impl IntoIterator<Item = &'a Pattern>) -> Vec<String> {
+/// A warning for each pattern that matches no function. `matches` is how the option reads its patterns.
+pub fn unmatched<'a>(
+    plan: &Plan,
+    patterns: impl IntoIterator<Item = &'a Pattern>,
+    matches: fn(&Pattern, &str) -> bool,
+) -> Vec<String> {
     let idle = patterns
         .into_iter()
-        .filter(|pattern| !plan.probed().any(|planned| pattern.matches(&planned.function.name)));
+        .filter(|pattern| !plan.probed().any(|planned| matches(pattern, &planned.function.name)));
     idle.map(|pattern| format!("`{pattern}` matches no probed function{}", expansion_hint(pattern))).collect()
 }
 
