@@ -10,7 +10,7 @@ use tracer_common::tables::Function;
 
 use super::arming::Arming;
 use super::cpu::CpuClock;
-use super::governor::Governor;
+use super::governor::{Clocks, Governor};
 use super::metering::Metering;
 use super::pipeline::{Handle, Message};
 use super::{Config, Rules};
@@ -182,8 +182,9 @@ impl Collection {
                 .set_share(None, now_ns)
                 .into_iter()
                 .for_each(|index| changed.push(index as u32 + 1));
-            self.governor
-                .tick(now_ns, self.cpu.total_ns, |index| super::throttle::reading(&self.tables, index));
+            let read = |index| super::throttle::reading(&self.tables, index);
+            self.governor.sweep(now_ns, read);
+            self.governor.tick(Clocks { now_ns, ..self.clocks() }, read);
             self.governor.set_share(self.config.rules.overhead, now_ns);
         }
         for (&(number, added, subtracted), wish) in verdicts.iter().zip(&mut self.wishes) {

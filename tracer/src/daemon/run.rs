@@ -281,7 +281,7 @@ impl Daemon {
         collection.arming.kernel.guardian.check_in(None);
         collection.recover_from_stall();
         collection.take_verdicts(1..collection.plan.end());
-        collection.govern(0);
+        collection.govern_to_the_end();
         self.chores.report_overhead(collection);
         collection.publish_estimates();
         collection.tables.settings().running.set(0);

@@ -8,9 +8,9 @@ use tokio::time::{Instant, sleep_until};
 use tracer_common::site::{Ending, Site};
 
 use super::collection::Collection;
-use super::governor::{Prices, Reading};
+use super::governor::{Clocks, Prices, Reading, SWEEP_INTERVAL_NS};
 use super::pipeline::Message;
-use crate::kernel::{Alarms, Attach, Kernel, Tables, monotonic_ns};
+use crate::kernel::{Alarms, Attach, Kernel, Tables, cpu_time_of, monotonic_ns};
 use crate::model::Mode;
 use crate::plan::{Home, Planned};
 use crate::text::{percent, warn};
@@ -21,7 +21,8 @@ const WINDOW_NS_A_SITE: f64 = 10_000.0;
 const HINT_AFTER_NS: u64 = 1_000_000_000;
 const HINT_ABOVE_SHARE: f64 = 0.25;
 
-const GAUGE_INTERVAL: Duration = Duration::from_millis(100);
+/// Whatever looks at every function or process is done no more often.
+const SWEEP_INTERVAL: Duration = Duration::from_nanos(SWEEP_INTERVAL_NS);
 
 /// Under a budget, the guardian takes the probes off if the event loop is silent for this long.
 pub const STALL_LIMIT: Duration = Duration::from_secs(1);
@@ -29,16 +30,15 @@ pub const STALL_LIMIT: Duration = Duration::from_secs(1);
 /// Says when the governor has work.
 pub struct Pacer {
     alarms: AsyncFd<Alarms>,
-    ticked: Instant,
     next_tick: Instant,
-    gauged: Instant,
+    next_sweep: Instant,
 }
 
 impl Pacer {
     pub fn new(alarms: Alarms) -> std::io::Result<Self> {
         // SAFETY: the ring owns its descriptor, and never changes it.
         let alarms = unsafe { AsyncFd::register(alarms) }?;
-        Ok(Self { alarms, ticked: Instant::now(), next_tick: Instant::now(), gauged: Instant::now() })
+        Ok(Self { alarms, next_tick: Instant::now(), next_sweep: Instant::now() })
     }
 
     /// Resolves with the functions that have rung, or with `None` when a tick is due.
@@ -56,18 +56,22 @@ impl Pacer {
     pub fn serve(&mut self, collection: &mut Collection, alarms: Option<Vec<u32>>) {
         if let Some(numbers) = alarms {
             collection.take_verdicts(numbers.iter().copied());
-            return collection.on_alarms(numbers.into_iter());
+            collection.on_alarms(numbers.into_iter());
+            // A function that has just been thinned needs its income soon.
+            self.next_tick = self.next_tick.min(Instant::now() + collection.pause());
+            return;
         }
         collection.recover_from_stall();
-        collection.take_verdicts(1..collection.plan.end());
-        if self.gauged.elapsed() >= GAUGE_INTERVAL {
-            self.gauged = Instant::now();
+        if Instant::now() >= self.next_sweep {
+            self.next_sweep = Instant::now() + SWEEP_INTERVAL;
+            collection.take_verdicts(1..collection.plan.end());
             collection.read_gauges();
+            collection.cpu.follow(collection.tables.pids(), monotonic_ns());
         }
-        let elapsed = std::mem::replace(&mut self.ticked, Instant::now()).elapsed();
-        let pause = collection.govern(elapsed.as_nanos() as u64);
+        let began = Instant::now();
+        collection.govern();
         // With very many processes, reading their clocks takes time too.
-        self.next_tick = Instant::now() + pause.max(self.ticked.elapsed() * 20).min(STALL_LIMIT / 4);
+        self.next_tick = Instant::now() + collection.pause().max(began.elapsed() * 20).min(STALL_LIMIT / 4);
     }
 }
 
@@ -131,15 +135,28 @@ impl Collection {
         self.carry_out(&changed);
     }
 
-    /// Returns how long to wait for the next.
-    pub fn govern(&mut self, elapsed_ns: u64) -> Duration {
-        self.cpu.read(self.tables.pids(), elapsed_ns);
-        let changed =
-            self.governor.tick(monotonic_ns(), self.cpu.total_ns, |index| reading(&self.tables, index));
-        self.set_alarms();
+    fn govern(&mut self) {
+        self.cpu.read();
+        let changed = self.governor.tick(self.clocks(), |index| reading(&self.tables, index));
+        self.governor.active().iter().for_each(|&index| self.set_alarm(index));
         self.carry_out(&changed);
-        let base = Duration::from_millis(if self.governor.is_throttling() { 10 } else { 100 });
-        base.max(Duration::from_micros(self.wishes.len() as u64 * 2))
+    }
+
+    fn pause(&self) -> Duration {
+        Duration::from_nanos(self.governor.pause_ns())
+    }
+
+    pub fn clocks(&self) -> Clocks {
+        let own_ns = cpu_time_of(std::process::id()).unwrap_or(0);
+        Clocks { now_ns: monotonic_ns(), traced_ns: self.cpu.total_ns, own_ns }
+    }
+
+    /// Books what has been spent since the last sweep too.
+    pub fn govern_to_the_end(&mut self) {
+        self.cpu.follow(self.tables.pids(), monotonic_ns());
+        let changed = self.governor.sweep(monotonic_ns(), |index| reading(&self.tables, index));
+        self.carry_out(&changed);
+        self.govern();
     }
 
     pub fn set_alarms(&self) {

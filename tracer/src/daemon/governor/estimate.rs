@@ -23,6 +23,11 @@ impl Estimate {
         (self.settled_calls + self.missed_work_ns.max(0.0) * self.rate()) as u64
     }
 
+    /// Whether it rests on the first window alone.
+    pub fn is_a_guess(&self) -> bool {
+        self.windows == 1
+    }
+
     pub fn miss(&mut self, work_ns: f64) {
         self.missed_work_ns += work_ns;
     }
@@ -37,7 +42,8 @@ impl Estimate {
         self.settled_calls += std::mem::take(&mut self.missed_work_ns).max(0.0) * self.rate();
     }
 
-    fn rate(&self) -> f64 {
+    /// Calls in a nanosecond of work.
+    pub fn rate(&self) -> f64 {
         self.window_calls / self.window_work_ns.max(1.0)
     }
 }

@@ -1,10 +1,11 @@
 //! The control law on simulated loads: one busy thread, in steps of 20 µs, with alarms that take 200 µs to act on.
 
+use std::cell::Cell;
+
 use super::*;
 
 const STEP_NS: u64 = 20_000;
 const REACTION_NS: u64 = 200_000;
-const TICK_NS: u64 = 10_000_000;
 const SECOND: u64 = 1_000_000_000;
 const PRICES: Prices = Prices { recorded_call: 2000.0, unrecorded_call: 700.0, window: 10_000.0 };
 
@@ -25,6 +26,12 @@ struct Run {
     work_ns: f64,
     /// Probe time that the thread has yet to sit through.
     owed_ns: f64,
+    /// The share of a core that the daemon takes.
+    upkeep: f64,
+    next_tick_ns: u64,
+    ticks: u64,
+    /// How often a function's counters have been read.
+    reads: Cell<u64>,
 }
 
 impl Run {
@@ -38,6 +45,10 @@ impl Run {
             now_ns: 0,
             work_ns: 0.0,
             owed_ns: 0.0,
+            upkeep: 0.0,
+            next_tick_ns: 0,
+            ticks: 0,
+            reads: Cell::new(0),
         }
     }
 
@@ -81,10 +92,16 @@ impl Run {
                     && self.governor.check(index, function.reading, self.now_ns)
                 {
                     self.owed_ns += PRICES.window;
+                    self.next_tick_ns = self.next_tick_ns.min(self.now_ns + self.governor.pause_ns());
                 }
             }
-            if self.now_ns / TICK_NS != (self.now_ns - step_ns) / TICK_NS {
-                self.governor.tick(self.now_ns, self.now_ns, |index| self.functions[index].reading);
+            if self.now_ns >= self.next_tick_ns {
+                let (now_ns, own_ns) = (self.now_ns, (self.now_ns as f64 * self.upkeep) as u64);
+                self.governor.tick(Clocks { now_ns, traced_ns: now_ns, own_ns }, |index| {
+                    self.reads.set(self.reads.get() + 1);
+                    self.functions[index].reading
+                });
+                (self.next_tick_ns, self.ticks) = (now_ns + self.governor.pause_ns(), self.ticks + 1);
             }
         }
         (self.now_ns - start_ns) as f64 / (self.work_ns - start_work_ns) - 1.0
@@ -168,4 +185,33 @@ fn a_kept_function_is_left_alone_and_the_others_pay() {
     assert!(run.governor.kept_spent_ns as f64 > run.governor.allowance_ns(run.now_ns).unwrap());
     run.governor.set_share(None, run.now_ns);
     assert!(run.governor.accounts.iter().all(|account| account.mode == Mode::Full));
+}
+
+#[test]
+fn the_daemons_own_time_comes_out_of_the_budget_up_to_half_of_it() {
+    let overhead = |upkeep| {
+        let mut run = Run { upkeep, ..Run::new(0.05, 2, &[]) };
+        run.run(1, |_, _| 1e6);
+        run.run(3, |_, _| 1e6)
+    };
+    let [free, cheap, dear] = [0.0, 0.01, 0.5].map(overhead);
+    assert!((free - cheap - 0.01).abs() < 0.003, "{free} {cheap}");
+    assert!((dear / free - 0.5).abs() < 0.05, "{free} {dear}");
+}
+
+#[test]
+fn functions_at_rest_are_seldom_read_and_ticks_come_only_as_needed() {
+    let (mut run, rate) = (Run::new(0.01, 500, &[]), |index, _| if index < 5 { 1e6 } else { 0.0 });
+    run.run(4, rate);
+    assert_eq!(run.governor.active().len(), 5);
+    assert!(run.ticks < 4 * 40 && run.reads.get() < 4 * 11 * 500, "{} {:?}", run.ticks, run.reads);
+}
+
+#[test]
+fn a_crowd_of_hot_functions_is_estimated_well_before_its_loans_are_repaid() {
+    let mut run = Run::new(0.01, 19, &[]);
+    run.governor.debt = 1e9;
+    run.run(3, |_, _| 1e5);
+    assert!(run.governor.debt > 0.0);
+    (0..19).for_each(|index| assert!(run.estimate_error(index) < 0.2, "{}", run.estimate_error(index)));
 }
