@@ -1,35 +1,57 @@
 //! Asks the running kernel's BTF for its structures, and for its functions' ids and prototypes.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::fs::File;
+use std::os::fd::AsRawFd;
+
 use anyhow::{Context, Result};
-use btf_rs::{Btf, BtfType, Type as Raw};
+use btf_rs::{Backend, Btf, BtfType, Type as Raw};
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::{Allotter, Convention, MAX_NESTING, Member, Parameter, Prototype, Type, TypeId, Types};
 
 const DIRECTORY: &str = "/sys/kernel/btf";
 
-pub struct KernelTypes(Btf);
+pub struct KernelTypes {
+    btf: Btf,
+    /// The ids of the structures asked for so far. Each search reads every type's name.
+    structures: RefCell<HashMap<String, Vec<u32>>>,
+}
+
+/// Older kernels do not let their BTF be mapped, and mapping a copy is far quicker than parsing it all.
+fn map_copy_of(path: &str) -> Result<Btf> {
+    let mut copy = File::from(memfd_create("btf", MemfdFlags::CLOEXEC)?);
+    std::io::copy(&mut File::open(path)?, &mut copy)?;
+    Ok(Btf::from_file_with_backend(format!("/proc/self/fd/{}", copy.as_raw_fd()), Backend::Mmap)?)
+}
 
 fn target(raw: &dyn BtfType) -> TypeId {
     raw.get_type_id().unwrap_or(0).into()
 }
 
 impl KernelTypes {
+    fn new(btf: Btf) -> Self {
+        Self { btf, structures: RefCell::default() }
+    }
+
     pub fn read() -> Result<Self> {
         let path = format!("{DIRECTORY}/vmlinux");
-        let btf =
-            Btf::from_file_with_backend(&path, btf_rs::Backend::Mmap).or_else(|_| Btf::from_file(&path));
-        btf.map(Self).with_context(|| format!("cannot read {path}\n  the tracer needs /sys mounted, and a kernel built with CONFIG_DEBUG_INFO_BTF"))
+        let btf = Btf::from_file_with_backend(&path, Backend::Mmap).or_else(|_| map_copy_of(&path));
+        btf.map(Self::new).with_context(|| format!("cannot read {path}\n  the tracer needs /sys mounted, and a kernel built with CONFIG_DEBUG_INFO_BTF"))
     }
 
     /// With a module's types too.
     pub fn with_module(&self, module: &str) -> Option<Self> {
-        Btf::from_split_file(format!("{DIRECTORY}/{module}"), &self.0).ok().map(Self)
+        Btf::from_split_file(format!("{DIRECTORY}/{module}"), &self.btf).ok().map(Self::new)
     }
 
     /// The offset of `structure.member[.member]`. A number stands for an element of an array of records or words.
     pub fn offset_of(&self, path: &str) -> Result<u32> {
         let mut names = path.split('.');
-        let ids = self.0.resolve_ids_by_name(names.next().unwrap_or_default()).unwrap_or_default();
+        let search = |name: &String| self.btf.resolve_ids_by_name(name).unwrap_or_default();
+        let structure = names.next().unwrap_or_default().to_owned();
+        let ids = self.structures.borrow_mut().entry(structure).or_insert_with_key(search).clone();
         let descend = |(offset, outer): (u64, TypeId), name: &str| {
             if let (Type::Array { element, .. }, Ok(index)) = (self.describe(outer), name.parse::<u64>()) {
                 let size = if let Type::Record { size, .. } = self.describe(element) { size } else { 8 };
@@ -43,15 +65,15 @@ impl KernelTypes {
     }
 
     pub fn function_id(&self, name: &str) -> Option<u32> {
-        let ids = self.0.resolve_ids_by_name(name).ok()?.into_iter();
-        ids.filter(|&id| matches!(self.0.resolve_type_by_id(id), Ok(Raw::Func(_)))).max()
+        let ids = self.btf.resolve_ids_by_name(name).ok()?.into_iter();
+        ids.filter(|&id| matches!(self.btf.resolve_type_by_id(id), Ok(Raw::Func(_)))).max()
     }
 
     pub fn prototype(&self, name: &str) -> Option<Prototype> {
-        let Raw::Func(function) = self.0.resolve_type_by_id(self.function_id(name)?).ok()? else {
+        let Raw::Func(function) = self.btf.resolve_type_by_id(self.function_id(name)?).ok()? else {
             return None;
         };
-        let Raw::FuncProto(raw) = self.0.resolve_chained_type(&function).ok()? else { return None };
+        let Raw::FuncProto(raw) = self.btf.resolve_chained_type(&function).ok()? else { return None };
         let (mut allotter, type_id) = (Allotter::new(Convention::C), raw.return_type_id().into());
         let result = (self.describe(type_id) != Type::Void).then(|| Parameter {
             name: "ret".to_owned(),
@@ -67,12 +89,12 @@ impl KernelTypes {
     }
 
     fn name(&self, raw: &dyn BtfType) -> String {
-        self.0.resolve_name(raw).unwrap_or_default()
+        self.btf.resolve_name(raw).unwrap_or_default()
     }
 
     fn resolve(&self, mut id: TypeId) -> Option<Raw> {
         for _ in 0..MAX_NESTING {
-            match self.0.resolve_type_by_id(id as u32).ok()? {
+            match self.btf.resolve_type_by_id(id as u32).ok()? {
                 raw @ (Raw::Typedef(_)
                 | Raw::Volatile(_)
                 | Raw::Const(_)
