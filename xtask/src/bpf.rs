@@ -7,7 +7,7 @@ use std::{env, fs};
 use anyhow::{Result, ensure};
 
 use crate::shell::{Run, cargo, home, target_dir, workspace};
-use crate::toolchain::{self, Toolchain};
+use crate::toolchain;
 
 const COMMITTED: &str = "tracer/src/kernel/tracer.bpf.o";
 
@@ -36,20 +36,21 @@ pub fn check_fresh() -> Result<()> {
     Ok(())
 }
 
+/// It links nothing, so it needs no LLVM.
 pub fn clippy() -> Result<()> {
-    cargo_for_bpf("clippy", &toolchain::set_up()?).args(["--", "-D", "warnings"]).run()
+    cargo_for_bpf("clippy")?.args(["--", "-D", "warnings"]).run()
 }
 
 fn compile() -> Result<Vec<u8>> {
-    let toolchain = toolchain::set_up()?;
-    cargo_for_bpf("build", &toolchain).run()?;
+    let (mut build, path) = (cargo_for_bpf("build")?, toolchain::linker_path()?);
+    build.env("PATH", &path).run()?;
     let linked = target_dir().join("bpfel-unknown-none/bpf/tracer-ebpf");
     let stripped = linked.with_extension("o");
     let digest = linked.with_extension("digest");
     fs::write(&digest, source_digest()?)?;
     // BTF stays: the kernel wants it for callbacks.
     Command::new("llvm-objcopy")
-        .env("PATH", &toolchain.path)
+        .env("PATH", &path)
         .args(["--strip-debug", &format!("--add-section=source_digest={}", digest.display())])
         .arg(linked)
         .arg(&stripped)
@@ -57,7 +58,8 @@ fn compile() -> Result<Vec<u8>> {
     Ok(fs::read(stripped)?)
 }
 
-fn cargo_for_bpf(verb: &str, toolchain: &Toolchain) -> Command {
+fn cargo_for_bpf(verb: &str) -> Result<Command> {
+    let library_source = toolchain::library_source()?;
     let cargo_home = env::var_os("CARGO_HOME").map_or_else(|| home().join(".cargo"), PathBuf::from);
     let registries = fs::read_dir(cargo_home.join("registry/src")).into_iter().flatten().flatten();
     let mut flags = ["--cfg=bpf_target_arch=\"x86_64\"", "-Ctarget-cpu=v3", "-Clink-arg=--btf"]
@@ -67,13 +69,12 @@ fn cargo_for_bpf(verb: &str, toolchain: &Toolchain) -> Command {
         registries.map(|registry| format!("--remap-path-prefix={}=crates", registry.path().display())),
     );
     flags.push(format!("--remap-path-prefix={}=.", workspace().display()));
-    flags.push(format!("--remap-path-prefix={}=library", toolchain.library_source.display()));
+    flags.push(format!("--remap-path-prefix={}=library", library_source.display()));
     let mut command =
         cargo(&format!("{verb} -p tracer-ebpf --profile bpf --target bpfel-unknown-none -Zbuild-std=core"));
     command
-        .env("PATH", &toolchain.path)
         .env("RUSTC_BOOTSTRAP", "1")
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
-        .env("__CARGO_TESTS_ONLY_SRC_ROOT", &toolchain.library_source);
-    command
+        .env("__CARGO_TESTS_ONLY_SRC_ROOT", &library_source);
+    Ok(command)
 }

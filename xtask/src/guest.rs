@@ -15,6 +15,9 @@ use crate::shell::{Run, cache, on_path};
 use crate::test::Setting;
 
 const VERDICT: &str = "guest verdict: ";
+/// All but the first three save time. Code that stays at one address is translated only once.
+const KERNEL_OPTIONS: &str =
+    "console=ttyS0 quiet panic=-1 mitigations=off rcupdate.rcu_expedited=1 init_on_alloc=0 norandmaps";
 /// A guest that prints nothing for this long has hung.
 const SILENCE_LIMIT: Duration = Duration::from_secs(400);
 
@@ -46,11 +49,10 @@ fn run_guest(series: &str, kernel: &Path, setting: &Setting, suite: &Path, filte
         // With a thread for each CPU, one of them can run a stale translation of kernel code that
         // another has just patched. The guest then dies of an `int3` that is no longer there.
         .args(["-accel", "tcg,thread=single"])
-        .args(
-            "-cpu max -smp 2 -m 3072 -nic none -display none -monitor none -serial stdio -no-reboot"
-                .split(' '),
-        )
-        .args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off rcupdate.rcu_expedited=1", "-kernel"])
+        // `rep movsb` and five levels of page tables are slow to emulate.
+        .args(["-cpu", "max,erms=off,fsrm=off,la57=off"])
+        .args("-smp 2 -m 3072 -nic none -display none -monitor none -serial stdio -no-reboot".split(' '))
+        .args(["-append", KERNEL_OPTIONS, "-kernel"])
         .arg(kernel.join("vmlinuz"))
         .arg("-initrd")
         .arg(archive)

@@ -1,5 +1,6 @@
 //! `cargo xtask test`
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -33,6 +34,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
+    let _turn = take_turn()?;
     let wants = |stage| arguments.only.is_empty() || arguments.only.contains(&stage);
     if wants(Stage::Lint) {
         lint()?;
@@ -48,7 +50,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     if wants(Stage::Host) {
         apt::install(
             "the tests on real programs",
-            &["sqlite3", "bpftrace", "python3", "systemd", "mount", "util-linux"],
+            &["sqlite3", "bpftrace", "python3", "jq", "systemd", "mount", "util-linux"],
         )?;
         setting.as_root("kernel", &[])?.args(["--skip", "guest::"]).args(&arguments.filters).run()?;
     }
@@ -69,6 +71,17 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         &suite("kernel")?,
         &arguments.filters,
     )
+}
+
+/// Two runs in one checkout would replace each other's package and fixtures.
+fn take_turn() -> Result<File> {
+    std::fs::create_dir_all(target_dir())?;
+    let lock = File::create(target_dir().join("test.lock"))?;
+    if lock.try_lock().is_err() {
+        eprintln!("waiting for another `cargo xtask test` in this checkout");
+        lock.lock()?;
+    }
+    Ok(lock)
 }
 
 fn lint() -> Result<()> {

@@ -15,19 +15,8 @@ const RUST: &str = "1.95.0";
 const LLVM: &str = "22";
 const LINKER: &str = "0.13.0";
 
-pub struct Toolchain {
-    /// A `PATH` with the linker and LLVM's tools on it.
-    pub path: OsString,
-    pub library_source: PathBuf,
-}
-
-pub fn set_up() -> Result<Toolchain> {
-    let version = Command::new("rustc").arg("--version").text()?;
-    ensure!(
-        version.split(' ').nth(1) == Some(RUST),
-        "the kernel half is built with Rust {RUST}, and this is {version}\n  \
-         run: rustup toolchain install {RUST} && cargo +{RUST} xtask ..."
-    );
+/// Returns a `PATH` with the linker and LLVM's tools on it.
+pub fn linker_path() -> Result<OsString> {
     let llvm = PathBuf::from(format!("/usr/lib/llvm-{LLVM}/bin"));
     if !llvm.with_file_name("include").join("llvm-c").exists() {
         apt::install("the BPF linker", &[&format!("llvm-{LLVM}-dev")])?;
@@ -45,10 +34,16 @@ pub fn set_up() -> Result<Toolchain> {
         .env("PATH", &path)
         .run()?;
     }
-    Ok(Toolchain { path, library_source: library_source()? })
+    Ok(path)
 }
 
-fn library_source() -> Result<PathBuf> {
+pub fn library_source() -> Result<PathBuf> {
+    let version = Command::new("rustc").arg("--version").text()?;
+    ensure!(
+        version.split(' ').nth(1) == Some(RUST),
+        "the kernel half is built with Rust {RUST}, and this is {version}\n  \
+         run: rustup toolchain install {RUST} && cargo +{RUST} xtask ..."
+    );
     let library = |root: &Path| Some(root.join("lib/rustlib/src/rust/library")).filter(|dir| dir.exists());
     let sysroot = PathBuf::from(Command::new("rustc").args(["--print", "sysroot"]).text()?);
     let cached = cache().join(format!("rust-src-{RUST}"));
