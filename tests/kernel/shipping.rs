@@ -94,15 +94,28 @@ fn two_capabilities_suffice_and_the_command_gets_neither() {
     }
 }
 
+fn record_what_is_analyzed(sandbox: &Sandbox, server: &Target) {
+    for trace in ["good.data", "bad.data"] {
+        sandbox.tracer(&format!("-o {trace} --probe ./myserver:db::query -- ./myserver 3")).succeeded();
+    }
+    let recording = sandbox.record(&format!("--pid {} --probe ./myserver:db::query", server.pid()));
+    sandbox.ctl("mark deploy");
+    recording.stop();
+}
+
 /// A `toml` block is written to the file that its first line names, and an `sh` block is run. A `console` block
-/// is run too, and its output must have the pieces that lie between the `...` on its other lines.
+/// is run too, and its output must have the pieces that lie between the `...` on its other lines. They run without a
+/// network, so that metrics reach nobody.
 #[test]
 fn the_manuals_commands_run() {
-    for page in ["recipes", "values", "definitions", "metering"] {
+    for page in ["recipes", "values", "definitions", "metering", "analysis", "live"] {
         let sandbox = Sandbox::with("myserver");
         sandbox.install(&binary(), "bin/tracer");
         sandbox.write("myserver.conf", "");
         let server = sandbox.start("./myserver");
+        if page == "analysis" {
+            record_what_is_analyzed(&sandbox, &server);
+        }
         let text =
             std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../docs/{page}.md")))
                 .unwrap();
@@ -119,8 +132,9 @@ fn the_manuals_commands_run() {
             let script: Vec<&str> = commands.iter().map(|line| line.trim_start_matches("$ ")).collect();
             let prelude =
                 format!("PATH=$PWD/bin:$PATH; sudo() {{ \"$@\"; }}; pidof() {{ echo {}; }}", server.pid());
-            let finished =
-                Finished::of(sandbox.command("bash -ec").arg(format!("{prelude}\n{}", script.join("\n"))));
+            let finished = Finished::of(
+                sandbox.command("unshare --net bash -ec").arg(format!("{prelude}\n{}", script.join("\n"))),
+            );
             if !finished.status.success() {
                 sandbox.tracer("ctl stop");
             }
