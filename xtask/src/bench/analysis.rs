@@ -44,12 +44,17 @@ pub fn rows(rig: &Rig) -> Result<()> {
     let events = millions(rig, "bad")?;
 
     let rate = |which: usize| move || Ok(events / cost(rig, "analyze bad")?[which]);
+    let to_the_end = || Ok(events / cost(rig, "analyze bad --expect nothing")?[0]);
     let work = format!("`analyze`, {} million events with values", figure(events));
     compare(
         &work,
         "million events a second",
         rig.rounds,
-        &[("by the clock", &rate(0)), ("by CPU time", &rate(1))],
+        &[
+            ("by the clock", &rate(0)),
+            ("by CPU time", &rate(1)),
+            ("with a finding at the very end", &to_the_end),
+        ],
     )?;
     state("", "peak memory", format!("{} MiB", figure(cost(rig, "analyze bad")?[2])));
 

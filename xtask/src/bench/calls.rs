@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::measure::{Contender, compare, figure, state};
-use super::rig::{Rig, keep_busy, proc_field};
+use super::rig::{Rig, cpu_seconds, keep_busy, proc_field};
 
 const CALLS: u32 = 200_000;
 
@@ -82,20 +82,9 @@ pub fn flat_out(rig: &Rig) -> Result<()> {
     const SECONDS: u64 = 30;
     let mut work = rig.start("./work");
     let daemon = rig.record(&format!("--pid {} --overhead off --probe libwork:func", work.pid()))?;
-    let cpu_seconds = || {
-        let tasks = std::fs::read_dir(format!("/proc/{daemon}/task"))?.flatten();
-        anyhow::Ok(
-            tasks
-                .filter_map(|task| proc_field(&task.path().join("schedstat").to_string_lossy(), "").ok())
-                .sum::<f64>()
-                / 1e9,
-        )
-    };
-    // The threads that closed the calibration's links must have gone, or their time would be taken off.
-    std::thread::sleep(Duration::from_secs(11));
-    let before = cpu_seconds()?;
+    let before = cpu_seconds(daemon)?;
     let calls = keep_busy(&mut work, "busy,0", Duration::from_secs(SECONDS));
-    let share = (cpu_seconds()? - before) / SECONDS as f64;
+    let share = (cpu_seconds(daemon)? - before) / SECONDS as f64;
     let [now, peak] = ["VmRSS:", "VmHWM:"]
         .map(|field| proc_field(&format!("/proc/{daemon}/status"), field).map(|kib| figure(kib / 1024.0)));
     rig.stop()?;

@@ -100,3 +100,12 @@ pub fn proc_field(path: &str, field: &str) -> Result<f64> {
     let value = |line: &str| line.strip_prefix(field)?.split_whitespace().next()?.parse().ok();
     fs::read_to_string(path)?.lines().find_map(value).with_context(|| format!("no {field} in {path}"))
 }
+
+/// Of a process, with its threads that have ended.
+pub fn cpu_seconds(pid: u64) -> Result<f64> {
+    const TICKS_A_SECOND: f64 = 100.0;
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
+    let (_, after_name) = stat.rsplit_once(") ").context("no name in a process's stat")?;
+    let user_and_system = after_name.split(' ').skip(11).take(2);
+    Ok(user_and_system.map(str::parse::<f64>).sum::<Result<f64, _>>()? / TICKS_A_SECOND)
+}

@@ -1,56 +1,123 @@
 //! A real server under load, with every function probed at the default budget.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::process::{Child, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use super::measure::{compare, figure, state};
-use super::rig::Rig;
+use super::measure::{compare, print_rows};
+use super::rig::{Rig, cpu_seconds};
 use crate::shell::Run;
 
+/// About ten seconds' worth.
 const REQUESTS: u32 = 3_000_000;
+/// Each of two servers gets ten seconds of CPU time.
+const RACE: Duration = Duration::from_secs(20);
 
-struct Server(Child);
+struct Process(Child);
 
-impl Drop for Server {
+impl Process {
+    fn start(rig: &Rig, line: &str, last: &[&str]) -> Result<Self> {
+        Ok(Self(rig.command(line).args(last).stdout(Stdio::null()).spawn()?))
+    }
+}
+
+impl Drop for Process {
     fn drop(&mut self) {
         let _ = (self.0.kill(), self.0.wait());
     }
 }
 
+struct Server<'a> {
+    rig: &'a Rig,
+    socket: &'a str,
+    process: Process,
+}
+
+impl<'a> Server<'a> {
+    fn start(rig: &'a Rig, prefix: &str, socket: &'a str) -> Result<Self> {
+        let line = format!("{prefix} redis-server --port 0 --unixsocket {socket} --save");
+        let server = Self { rig, socket, process: Process::start(rig, &line, &[""])? };
+        let is_up = |_| {
+            std::thread::sleep(Duration::from_millis(50));
+            server.served().is_ok()
+        };
+        ensure!((0..200).any(is_up), "redis-server did not start");
+        Ok(server)
+    }
+
+    fn served(&self) -> Result<f64> {
+        let text = self.rig.command(&format!("redis-cli -s {} info stats", self.socket)).text()?;
+        let count = |line: &str| line.strip_prefix("total_commands_processed:")?.trim().parse().ok();
+        text.lines().find_map(count).context("Redis gave no count of its commands")
+    }
+
+    /// Returns the daemon's id.
+    fn trace(&self) -> Result<u64> {
+        self.rig.record(&format!("--pid {} --probe redis-server:*", self.process.0.id()))
+    }
+}
+
 pub fn redis(rig: &Rig) -> Result<()> {
-    let mut command = rig.command("redis-server --port 0 --unixsocket redis.sock --save");
-    let server = Server(command.arg("").stdout(Stdio::null()).spawn()?);
-    let is_up = |_| {
-        std::thread::sleep(Duration::from_millis(50));
-        rig.path("redis.sock").exists()
+    side_by_side(rig)?;
+    in_turn(rig)
+}
+
+/// Two servers share one CPU, flat out, so that the machine's drift slows them alike. Their memory
+/// layouts make one a little faster, which the untraced rounds show.
+fn side_by_side(rig: &Rig) -> Result<()> {
+    let [one, twin] = ["one.sock", "twin.sock"].map(|socket| Server::start(rig, "taskset -c 0", socket));
+    let (one, twin) = (one?, twin?);
+    let race = |is_traced: bool| {
+        let before = (one.served()?, twin.served()?);
+        is_traced.then(|| one.trace()).transpose()?;
+        let clients = [one.socket, twin.socket].map(|socket| {
+            Process::start(
+                rig,
+                &format!("taskset -c 1 redis-benchmark -s {socket} -t set -P 32 -n 2000000000"),
+                &[],
+            )
+        });
+        let clients = clients.into_iter().collect::<Result<Vec<_>>>()?;
+        std::thread::sleep(RACE);
+        drop(clients);
+        is_traced.then(|| rig.stop()).transpose()?;
+        Ok(100.0 * (one.served()? - before.0) / (twin.served()? - before.1))
     };
-    ensure!((0..200).any(is_up), "redis-server did not start");
-    // Pipelining keeps the server, and not the client, the one that is flat out.
+    compare(
+        "Redis flat out, all its functions, from the first request",
+        "% of an untraced twin's requests",
+        rig.rounds,
+        &[("untraced", &|| race(false)), ("tracer, 5%", &|| race(true))],
+    )
+}
+
+/// The server and its client keep both CPUs busy, so the daemon's time is theirs too.
+fn in_turn(rig: &Rig) -> Result<()> {
+    let server = Server::start(rig, "", "redis.sock")?;
     let throughput = || {
-        let table =
-            rig.command(&format!("redis-benchmark -s redis.sock -t set -P 2 -n {REQUESTS} --csv")).text()?;
-        let rate = table.lines().last().and_then(|row| row.split('"').nth(3)?.parse::<f64>().ok());
-        Ok(rate.context("redis-benchmark printed no rate")? / 1000.0)
+        let line = format!("redis-benchmark -s {} -t set -P 2 -n {REQUESTS}", server.socket);
+        Ok(f64::from(REQUESTS) / Rig::seconds(&mut rig.command(&line))? / 1000.0)
     };
-    let estimate = Cell::new(0.0);
+    let (estimates, shares) = (RefCell::new(Vec::new()), RefCell::new(Vec::new()));
     let traced = || {
-        rig.record(&format!("--pid {} --probe redis-server:*", server.0.id()))?;
+        let daemon = server.trace()?;
+        let (began, before) = (Instant::now(), cpu_seconds(daemon)?);
         let rate = throughput();
+        shares.borrow_mut().push(100.0 * (cpu_seconds(daemon)? - before) / began.elapsed().as_secs_f64());
         rig.stop()?;
-        estimate.set(
-            rig.json("report --filter *.*.setCommand")?["functions"][0]["calls"].as_f64().unwrap_or(0.0),
-        );
+        let calls = rig.json("report --filter *.*.setCommand")?["functions"][0]["calls"].as_f64();
+        estimates.borrow_mut().push(calls.unwrap_or(0.0) / f64::from(REQUESTS));
         rate
     };
     compare(
-        "Redis under load, all its functions, from the first request",
+        "The same in turn, with no CPU to spare",
         "thousand requests a second",
         rig.rounds,
         &[("untraced", &throughput), ("tracer, 5%", &traced)],
     )?;
-    state("", "estimated ÷ true calls of `setCommand`", figure(estimate.get() / f64::from(REQUESTS)));
+    print_rows("", "% of a core", &["the daemon"], vec![shares.take()]);
+    print_rows("", "", &["estimated ÷ true calls of `setCommand`"], vec![estimates.take()]);
     Ok(())
 }

@@ -19,7 +19,7 @@ use crate::model::Mode;
 /// The pool holds the budget of this much CPU time, and starts full.
 const POOL_SPAN_NS: f64 = 2e9;
 /// Calibration sees warm caches, so only this much of the budget is spent.
-const MARGIN: f64 = 0.8;
+const MARGIN: f64 = 0.7;
 /// This much of the income repays loans, while there are any.
 const REPAYMENT: f64 = 0.75;
 /// Idle processes are taken to use this much of a core, so that throttled functions come back in the end.
@@ -109,7 +109,7 @@ impl Governor {
 
     /// Starts afresh under a new budget, and returns the accounts whose mode changed.
     pub fn set_share(&mut self, share: Option<f64>, now_ns: u64) -> Vec<usize> {
-        (self.share, self.pool, self.debt) = (share, share.unwrap_or(0.0) * POOL_SPAN_NS, 0.0);
+        (self.share, self.pool, self.debt) = (share, share.unwrap_or(0.0) * MARGIN * POOL_SPAN_NS, 0.0);
         let changed = (0..self.accounts.len())
             .filter(|&index| share.is_none() && self.release(index, now_ns))
             .collect();
@@ -250,7 +250,7 @@ impl Governor {
         let work_ns = used_ns - (self.spent_ns - last_spent_ns) as f64;
         let income = share * MARGIN * work_ns.max(wall_ns * IDLE_LOAD);
         self.pay(income - (clocks.own_ns.saturating_sub(last.own_ns) as f64).min(income * UPKEEP));
-        self.pool = self.pool.min(share * POOL_SPAN_NS);
+        self.pool = self.pool.min(share * MARGIN * POOL_SPAN_NS);
 
         let (now, mut ready) = (self.mark(now_ns), Vec::new());
         for &index in &self.active {
