@@ -1,7 +1,10 @@
-//! Reads a trace block by block, for those who must be able to stop at one and go on from there another day.
+//! Reads a trace block by block, for those who skip some, or stop at one and go on from there another day.
 
 use super::{Error, Trace};
 use crate::format::Header;
+
+/// The one that a time is in, and one before it.
+const LEAD_BLOCKS: usize = 2;
 
 impl Trace {
     /// Gives up the newest blocks of a live trace, if older ones may have been overlooked: a writer can overtake
@@ -19,6 +22,15 @@ impl Trace {
     pub(crate) fn skip_through(&mut self, is_it: impl Fn(&Header) -> bool) -> Option<Header> {
         let place = self.unread.iter().position(|(_, block)| is_it(&block.header))?;
         self.unread.drain(place..).next().map(|(_, block)| block.header)
+    }
+
+    /// Before the first reading: passes over the blocks that are well before a time. Returns whether there were any.
+    pub(crate) fn skip_to_near(&mut self, time_ns: u64) -> bool {
+        // The clock may have been set back between two runs, so the oldest block that fits is taken.
+        let before = self.unread.iter().rev().take_while(|(_, block)| block.header.base_ns < time_ns).count();
+        let skipped = before.saturating_sub(LEAD_BLOCKS);
+        self.unread.truncate(self.unread.len() - skipped);
+        skipped > 0
     }
 
     /// The next block's header and packed payload. `total` is what [`Trace::settle`] returned.
