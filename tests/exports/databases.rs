@@ -72,6 +72,18 @@ fn postgres_is_found_by_its_variables_and_takes_many_exports_at_once() {
 }
 
 #[test]
+fn postgres_gets_the_same_rows_whatever_defaults_its_table_has() {
+    let (sandbox, database) = (shop::recorded("100"), Database::Postgres(Server::start()));
+    database.export(&sandbox, "--full");
+    let Database::Postgres(server) = &database else { unreachable!() };
+    let change = "ALTER TABLE ended_calls ALTER outcome DROP DEFAULT, ALTER recursion SET DEFAULT true";
+    Finished::of(server.psql().args(["-c", change])).succeeded();
+    database.export(&sandbox, "--full");
+    let usual = "calls WHERE outcome = 'return' AND NOT recursion AND NOT entry_lost GROUP BY collection_id";
+    assert_eq!(database.texts("count(*)", usual), ["300", "300"]);
+}
+
+#[test]
 fn the_golden_export_can_be_added_to() {
     let sandbox = shop::with_values("labels");
     sandbox.install(&source("golden/v1.sqlite"), "calls.sqlite");

@@ -70,6 +70,8 @@ pub fn rows(rig: &Rig) -> Result<()> {
             .arg("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
             .arg(server.url())
             .text()?;
+        // What the last export left in the page cache must not be written during this one.
+        rig.command("sync").run()?;
         let mut command = rig.command(&format!(
             "/usr/bin/time -f %U,%S,%M -o used ./tracer export {trace} --format {format} -o"
         ));

@@ -12,7 +12,7 @@ const TRAILER: &[u8] = &(-1i16).to_be_bytes();
 const JSONB_VERSION: u8 = 1;
 
 /// Rows for a few statements. The server spends as long on a null as on a number, so each statement has only the
-/// columns that have been used so far, and a row that uses another begins the next.
+/// columns that have differed from their defaults so far, and a row in which another does begins the next.
 #[derive(Default)]
 pub struct Copies {
     /// Whether each column is in a statement, and where its rows begin.
@@ -40,7 +40,9 @@ impl Rows for Copies {
         let (row, start) = (row.as_ref(), self.data.len());
         let known = self.statements.last().map_or(&[][..], |(columns, _)| columns);
         let is_known = |index| known.get(index) == Some(&true);
-        let is_needed = |(index, cell): (usize, &Cell)| is_known(index) || !matches!(cell, Cell::Null);
+        let is_needed = |(index, cell): (usize, &Cell)| {
+            is_known(index) || cell != table.defaults.get(index).unwrap_or(&Cell::Null)
+        };
         if row.iter().enumerate().any(|(index, cell)| is_needed((index, cell)) != is_known(index)) {
             let columns = row.iter().enumerate().map(is_needed).collect();
             self.statements.push((columns, start));
@@ -104,7 +106,7 @@ mod tests {
             let columns: Vec<usize> = columns.collect();
             while data.has_remaining() {
                 assert_eq!(data.get_i16() as usize, columns.len());
-                let mut row = [None; 4];
+                let mut row = [None, None, None, Some(0)];
                 columns.iter().for_each(|&index| row[index] = (data.get_i32() == 8).then(|| data.get_i64()));
                 rows.push(row);
             }
@@ -115,9 +117,11 @@ mod tests {
     proptest::proptest! {
         #![proptest_config(crate::seeded(256))]
         #[test]
-        fn rows_come_back_whichever_columns_they_use(rows: Vec<(i64, [Option<i64>; 3])>) {
-            let (table, mut copies) = (Table::of_collection("t", 0, &[("c", Type::Integer); 3]), Copies::default());
-            let rows: Vec<_> = rows.into_iter().map(|(id, [a, b, c])| [Some(id), a, b, c]).collect();
+        fn rows_come_back_whichever_columns_they_use(rows: Vec<(i64, [Option<bool>; 3])>) {
+            let defaults = vec![Cell::Null, Cell::Null, Cell::Null, Cell::Integer(0)];
+            let table = Table { defaults, ..Table::of_collection("t", 0, &[("c", Type::Integer); 3]) };
+            let mut copies = Copies::default();
+            let rows: Vec<_> = rows.into_iter().map(|(id, [a, b, c])| [Some(id), a.map(i64::from), b.map(i64::from), c.map(i64::from)]).collect();
             for batch in rows.chunks(7) {
                 batch.iter().for_each(|row| _ = copies.push(&table, row.map(|cell| cell.map_or(Cell::Null, Cell::Integer))));
                 let taken = copies.take().unwrap();

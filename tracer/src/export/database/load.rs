@@ -49,6 +49,7 @@ impl<D: Appender> Loader<D> {
     pub fn new(mut database: D, is_full: bool) -> Result<Self> {
         database.begin()?;
         schema::prepare(&mut database)?;
+        let calls = Appends::to(schema::ended_calls_in(&mut database)?);
         Ok(Self {
             database: Background::new(database),
             is_full,
@@ -60,7 +61,7 @@ impl<D: Appender> Loader<D> {
             is_complete: false,
             settings: None,
             context: None,
-            calls: Appends::to(schema::ended_calls()),
+            calls,
             notes: Appends::to(schema::notes()),
             gaps: Appends::to(schema::gaps()),
             events: FxHashMap::default(),

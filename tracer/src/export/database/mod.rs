@@ -53,6 +53,16 @@ pub trait Database: Send {
         Ok(())
     }
 
+    /// Does nothing where defaults would not speed the loading.
+    fn set_default(&mut self, _table: &str, _column: &str, _sql: &str) -> Result<()> {
+        Ok(())
+    }
+
+    /// The name and the SQL of each column's default.
+    fn defaults_of(&mut self, _table: &str) -> Result<Vec<Vec<String>>> {
+        Ok(Vec::new())
+    }
+
     /// The names of the tables and views where ours are made.
     fn table_names(&mut self) -> Result<Vec<String>>;
 

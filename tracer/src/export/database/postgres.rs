@@ -126,6 +126,16 @@ impl Database for Postgres {
         self.execute("SELECT pg_advisory_lock($1::bigint)", &[start_ns.into()]).map(drop)
     }
 
+    fn set_default(&mut self, table: &str, column: &str, sql: &str) -> Result<()> {
+        self.execute(&format!("ALTER TABLE {table} ALTER {column} SET DEFAULT {sql}"), &[]).map(drop)
+    }
+
+    fn defaults_of(&mut self, table: &str) -> Result<Vec<Vec<String>>> {
+        let sql = "SELECT column_name::text, column_default::text FROM information_schema.columns \
+                   WHERE table_schema = current_schema() AND table_name = $1::text AND column_default IS NOT NULL";
+        self.query(sql, &[table.into()])
+    }
+
     fn table_names(&mut self) -> Result<Vec<String>> {
         let sql = "SELECT relname::text FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace \
                    WHERE nspname = current_schema()";

@@ -1,5 +1,7 @@
 //! The tables, as docs/exports.md describes them. Their names and those of their columns are kept for good.
 
+use std::borrow::Cow;
+
 use anyhow::{Result, bail, ensure};
 
 use super::Database;
@@ -9,17 +11,26 @@ use crate::export::cell::{CALL_COLUMNS, Cell, Column, Type};
 /// A version that changes the tables must raise this, and bring older databases up to date in [`prepare`].
 const VERSION: u32 = 1;
 
+/// What nearly every ended call has, and how PostgreSQL writes it. As defaults, they spare the server some reading.
+const USUAL: [(&str, Cell, &str); 3] = [
+    ("outcome", Cell::Text(Cow::Borrowed("return")), "'return'::text"),
+    ("entry_lost", Cell::Bool(false), "false"),
+    ("recursion", Cell::Bool(false), "false"),
+];
+
 pub struct Table {
     pub name: String,
     pub columns: Vec<(String, Type)>,
     /// How many of the first columns name a row; 0 if none do.
     pub key: usize,
+    /// What each column gets if a statement leaves it out; null beyond the last.
+    pub defaults: Vec<Cell<'static>>,
 }
 
 impl Table {
     fn new(name: &str, key: usize, columns: &[Column]) -> Self {
         let columns = columns.iter().map(|&(name, kind)| (name.to_owned(), kind)).collect();
-        Self { name: name.to_owned(), columns, key }
+        Self { name: name.to_owned(), columns, key, defaults: Vec::new() }
     }
 
     /// One whose first column, which `columns` leaves out, is the collection's id.
@@ -139,6 +150,19 @@ pub fn ended_calls() -> Table {
     Table::of_collection("ended_calls", 2, &[&CALL_COLUMNS[..], &references].concat())
 }
 
+/// With those of the usual defaults that this database's table has.
+pub fn ended_calls_in(database: &mut dyn Database) -> Result<Table> {
+    let table = ended_calls();
+    let known = database.defaults_of(&table.name)?;
+    let default = |(name, _): &(String, Type)| {
+        let is_there = |(column, _, sql): &(&str, Cell, &str)| {
+            column == name && known.iter().any(|row| row[..] == [*column, *sql])
+        };
+        USUAL.into_iter().find(is_there).map_or(Cell::Null, |(_, cell, _)| cell)
+    };
+    Ok(Table { defaults: table.columns.iter().map(default).collect(), ..table })
+}
+
 pub fn open_calls() -> Table {
     Table { name: "open_calls".to_owned(), ..ended_calls() }
 }
@@ -223,5 +247,6 @@ pub fn prepare(database: &mut dyn Database) -> Result<()> {
     for table in &tables {
         if table.name == ended_calls().name { table.create_large(database) } else { table.create(database) }?;
     }
+    USUAL.iter().try_for_each(|(column, _, sql)| database.set_default(&ended_calls().name, column, sql))?;
     database.execute(&calls_view(), &[]).map(drop)
 }
