@@ -24,7 +24,7 @@ fn script(rows: u32) -> String {
     )
 }
 
-/// It runs for more than five seconds.
+/// It runs for three to five seconds.
 pub fn long_script() -> String {
     script(1_300_000)
 }
