@@ -62,13 +62,15 @@ impl Pacer {
             return;
         }
         collection.recover_from_stall();
-        if Instant::now() >= self.next_sweep {
-            self.next_sweep = Instant::now() + SWEEP_INTERVAL;
+        let began = Instant::now();
+        if began >= self.next_sweep {
+            self.next_sweep = began + SWEEP_INTERVAL;
             collection.take_verdicts(1..collection.plan.end());
             collection.read_gauges();
             collection.cpu.follow(collection.tables.pids(), monotonic_ns());
+        } else {
+            collection.cpu.read();
         }
-        let began = Instant::now();
         collection.govern();
         // With very many processes, reading their clocks takes time too.
         self.next_tick = Instant::now() + collection.pause().max(began.elapsed() * 20).min(STALL_LIMIT / 4);
@@ -135,8 +137,8 @@ impl Collection {
         self.carry_out(&changed);
     }
 
+    /// The processes' clocks must have just been read.
     fn govern(&mut self) {
-        self.cpu.read();
         let changed = self.governor.tick(self.clocks(), |index| reading(&self.tables, index));
         self.governor.active().iter().for_each(|&index| self.set_alarm(index));
         self.carry_out(&changed);

@@ -228,7 +228,7 @@ fn gather(
         recent.push_back(kept);
         if first < reached {
             own.retain(|&at| {
-                if at < reached && !watches[at].is_done() {
+                if at < reached {
                     watches[at].take(recent, event, call, places[at].1, source);
                     done += usize::from(watches[at].is_done());
                 }
