@@ -142,6 +142,7 @@ fn the_tables_examples_threads_and_flags() {
     rig.case("concurrent", "A(A) &A(w) A(B) . A", "A");
     rig.case("same-time:match=db", "A &D(w) B(C) . A", "D(B(C))");
     rig.case("trace-permit:permits=1", "&A(B(w)) C(D) . E(!) B @D(^) C", "A(B)E!BD!C");
+    rig.case("trace-permit:permits=1", &["@D(^) C"; 300].join(" "), &"D!C".repeat(300));
     rig.case("spot-check:chance=100%", "A(B)C(D(E))", "AC");
     rig.case("checkpoint:mark=go", "A", "B");
     rig.sandbox.ctl("mark go");
