@@ -6,6 +6,14 @@
 /// How much a window counts, against the one after it.
 const DECAY: f64 = 0.8;
 
+/// A window is too short for the CPU clocks, so its work is reckoned from `load`: the cores kept busy of late.
+pub fn work_in_window(wall_ns: f64, probes_ns: f64, load: f64) -> f64 {
+    // While a probe runs, a whole core is busy, however idle the program is otherwise.
+    let left_ns = wall_ns - probes_ns / load.max(1.0);
+    // Where the probes took nearly all of the time, what is left is mostly noise.
+    (left_ns.max(wall_ns * 0.02) * load).max(1.0)
+}
+
 #[derive(Default)]
 pub struct Estimate {
     /// Of the spans before the last window.

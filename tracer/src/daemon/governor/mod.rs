@@ -13,7 +13,7 @@ mod tests;
 
 use self::account::Mark;
 pub use self::account::{Account, Prices, Reading};
-use self::estimate::Estimate;
+use self::estimate::{Estimate, work_in_window};
 use crate::model::Mode;
 
 /// The pool holds the budget of this much CPU time, and starts full.
@@ -182,9 +182,7 @@ impl Governor {
             now.all_spent_ns - mark.all_spent_ns,
         ]
         .map(|count| count as f64);
-        let cpu_ns = ((now_ns - mark.time_ns) as f64 * load).max(spent_ns);
-        // Where the probes took nearly all of the time, what is left is mostly noise.
-        let work_ns = (cpu_ns - all_spent_ns).max(cpu_ns * 0.02).max(1.0);
+        let work_ns = work_in_window((now_ns - mark.time_ns) as f64, all_spent_ns, load);
         let income_rate = share * MARGIN * if self.debt > 0.0 { 1.0 - REPAYMENT } else { 1.0 };
         let affordable_ns = income_rate / self.hungry.max(1) as f64 * work_ns / calls.max(1.0);
         let Prices { recorded_call, unrecorded_call, .. } = account.prices;

@@ -28,6 +28,9 @@ struct Run {
     owed_ns: f64,
     /// The share of a core that the daemon takes.
     upkeep: f64,
+    /// How long the thread waits for its clients, for each nanosecond of its work.
+    waiting: f64,
+    cpu_ns: u64,
     next_tick_ns: u64,
     ticks: u64,
     /// How often a function's counters have been read.
@@ -46,6 +49,8 @@ impl Run {
             work_ns: 0.0,
             owed_ns: 0.0,
             upkeep: 0.0,
+            waiting: 0.0,
+            cpu_ns: 0,
             next_tick_ns: 0,
             ticks: 0,
             reads: Cell::new(0),
@@ -54,7 +59,7 @@ impl Run {
 
     /// `rate` gives a function's calls in a second of the program's own work, at a time. Returns the overhead.
     fn run(&mut self, seconds: u64, rate: impl Fn(usize, u64) -> f64) -> f64 {
-        let (start_ns, start_work_ns) = (self.now_ns, self.work_ns);
+        let (start_ns, start_cpu_ns, start_work_ns) = (self.now_ns, self.cpu_ns, self.work_ns);
         // Many functions are stepped more coarsely, to keep the test quick.
         let step_ns = STEP_NS * (1 + self.functions.len() as u64 / 20).min(250);
         while self.now_ns < start_ns + seconds * SECOND {
@@ -70,7 +75,8 @@ impl Run {
             let slowdown: f64 =
                 self.governor.accounts.iter().zip(&rates).map(|(account, rate)| price(account) * rate).sum();
             let paid_ns = self.owed_ns.min(step_ns as f64);
-            let work_ns = (step_ns as f64 - paid_ns) / (1.0 + slowdown);
+            let work_ns = (step_ns as f64 - paid_ns) / (1.0 + slowdown + self.waiting);
+            self.cpu_ns += step_ns - (work_ns * self.waiting) as u64;
             (self.now_ns, self.work_ns, self.owed_ns) =
                 (self.now_ns + step_ns, self.work_ns + work_ns, self.owed_ns - paid_ns);
             for (index, function) in self.functions.iter_mut().enumerate() {
@@ -97,14 +103,14 @@ impl Run {
             }
             if self.now_ns >= self.next_tick_ns {
                 let (now_ns, own_ns) = (self.now_ns, (self.now_ns as f64 * self.upkeep) as u64);
-                self.governor.tick(Clocks { now_ns, traced_ns: now_ns, own_ns }, |index| {
+                self.governor.tick(Clocks { now_ns, traced_ns: self.cpu_ns, own_ns }, |index| {
                     self.reads.set(self.reads.get() + 1);
                     self.functions[index].reading
                 });
                 (self.next_tick_ns, self.ticks) = (now_ns + self.governor.pause_ns(), self.ticks + 1);
             }
         }
-        (self.now_ns - start_ns) as f64 / (self.work_ns - start_work_ns) - 1.0
+        (self.cpu_ns - start_cpu_ns) as f64 / (self.work_ns - start_work_ns) - 1.0
     }
 
     fn estimate_error(&self, index: usize) -> f64 {
@@ -129,6 +135,16 @@ fn steady_hot_functions_keep_the_budget_and_rare_ones_stay_whole() {
         assert!((share / 2.0..share).contains(&overhead), "{overhead} at {share}");
         assert!(run.is_untouched(2) && run.is_untouched(3));
         assert!(run.estimate_error(1) < 0.1, "{} at {share}", run.estimate_error(1));
+    }
+}
+
+#[test]
+fn a_program_that_often_waits_is_estimated_as_well_as_a_busy_one() {
+    for waiting in [0.0, 0.25, 1.0, 4.0] {
+        // The probes take five times as long as the program.
+        let mut run = Run { waiting, ..Run::new(0.05, 1, &[]) };
+        run.run(6, |_, _| 2.5e6);
+        assert!(run.estimate_error(0) < 0.2, "{} at {waiting}", run.estimate_error(0));
     }
 }
 
