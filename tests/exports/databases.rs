@@ -57,8 +57,9 @@ fn postgres_is_found_by_its_variables_and_takes_many_exports_at_once() {
     let (sandbox, server) = (shop::recorded("120000"), Server::start());
     let export = |password: &str| {
         let mut command = sandbox.command("tracer export --format PostgreSQL");
+        let port = server.port.to_string();
         let variables =
-            [("PGUSER", "ann"), ("PGPORT", "5432"), ("PGDATABASE", "postgres"), ("PGPASSWORD", password)];
+            [("PGUSER", "ann"), ("PGPORT", &port), ("PGDATABASE", "postgres"), ("PGPASSWORD", password)];
         Finished::of(command.envs(variables).env("PGHOST", server.host()))
     };
     export("wrong").failed(1, &["cannot connect to database postgres", "password authentication failed"]);
@@ -66,7 +67,6 @@ fn postgres_is_found_by_its_variables_and_takes_many_exports_at_once() {
     let absent =
         sandbox.tracer(&format!("export -o {}x", server.url())).failed(1, &["\"postgresx\" does not exist"]);
     assert!(!absent.stderr.contains(PASSWORD));
-    sandbox.tracer(&format!("export -o {}?sslmode=require", server.url())).failed(1, &["TLS"]);
     let database = Database::Postgres(server);
     assert_eq!((database.count("collections"), database.count("calls")), (1, 360_000));
 }

@@ -7,5 +7,6 @@ mod partial;
 mod readers;
 mod shop;
 mod text;
+mod tls;
 mod values;
 mod viewers;

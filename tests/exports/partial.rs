@@ -4,9 +4,9 @@ use std::io::Write;
 use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
 
-use tracer_tests::{Sandbox, assert_has, wait_until};
+use tracer_tests::{Finished, Sandbox, assert_has, wait_until};
 
-use crate::readers::{Database, read};
+use crate::readers::{Database, Server, read};
 use crate::shop::{self, PROBES, figures, figures_query, keep_files, reported, wait_for_files};
 
 const SIGXFSZ: i32 = 25;
@@ -96,6 +96,31 @@ fn partial_exports_add_up_to_a_full_one() {
         }
         assert_eq!((database.count("gaps"), database.count("open_calls")), (0, 0));
     }
+}
+
+#[test]
+fn a_crash_of_the_server_loses_and_repeats_no_call() {
+    let (sandbox, database) = (shop::recorded("120000"), Database::Postgres(Server::start()));
+    let Database::Postgres(server) = &database else { unreachable!() };
+    let run = |sql: &str| Finished::of(server.psql().args(["-c", sql])).succeeded();
+    database.export(&shop::recorded("1"), "");
+    // It holds the export up in its second transaction.
+    run("CREATE FUNCTION stall() RETURNS trigger LANGUAGE plpgsql AS
+            'BEGIN PERFORM pg_sleep(600) FROM ended_calls HAVING count(*) > 340000; RETURN NULL; END';
+        CREATE TRIGGER stall AFTER INSERT ON ended_calls EXECUTE FUNCTION stall()");
+    std::thread::scope(|scope| {
+        let export = scope.spawn(|| sandbox.tracer(&format!("export -o {}", server.url())));
+        wait_until("the export is held up", || {
+            database.count("pg_stat_activity WHERE wait_event = 'PgSleep'") == 1
+        });
+        assert!((4..340_000).contains(&database.count("calls")));
+        server.restart("");
+        export.join().unwrap().failed(1, &["run this again"]);
+    });
+    run("DROP TRIGGER stall ON ended_calls");
+    database.export(&sandbox, "");
+    let rows = database.query(&figures_query("calls WHERE collection_id > 1"));
+    assert_eq!(figures(&rows), reported(&sandbox, ""));
 }
 
 #[test]

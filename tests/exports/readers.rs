@@ -1,6 +1,8 @@
 //! The other programs: the `sqlite3` shell, a PostgreSQL server with `psql`, and those that `read.py` uses.
 
-use std::os::unix::fs::chown;
+use std::fs;
+use std::net::TcpListener;
+use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
@@ -31,28 +33,50 @@ pub fn read(sandbox: &Sandbox, reader: &str, what: &str) -> Vec<Value> {
 
 pub const PASSWORD: &str = "s3cret";
 
-/// It listens on a socket in its own directory, and nowhere else.
-pub struct Server(tempfile::TempDir);
+/// It listens on a socket in its own directory, and nowhere else unless it is told to.
+pub struct Server {
+    directory: tempfile::TempDir,
+    pub port: u16,
+}
 
 impl Server {
     pub fn start() -> Self {
-        let server = Self(tempfile::tempdir().unwrap());
-        chown(&server.0, Some(NOBODY), Some(NOBODY)).unwrap();
-        std::fs::write(server.0.path().join("password"), PASSWORD).unwrap();
+        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        let server = Self { directory: tempfile::tempdir().unwrap(), port };
+        chown(&server.directory, Some(NOBODY), Some(NOBODY)).unwrap();
+        fs::write(server.directory.path().join("password"), PASSWORD).unwrap();
         let initdb =
             "initdb --no-sync --auth=scram-sha-256 --pwfile=password --username=ann -E UTF8 --locale=C data";
         Finished::of(&mut server.command(initdb)).succeeded();
-        let options = format!("-F -h '' -p 5432 -k {}", server.host());
-        Finished::of(server.command("pg_ctl start -t 120 -D data -l log -o").arg(options)).succeeded();
+        server.control("start", "");
         server
     }
 
+    /// As after a crash, and with more options.
+    pub fn restart(&self, options: &str) {
+        self.control("restart -m immediate", options);
+    }
+
+    fn control(&self, verb: &str, options: &str) {
+        let options = format!("-F -h '' -p {} -k {} {options}", self.port, self.host());
+        Finished::of(self.command(&format!("pg_ctl {verb} -t 120 -D data -l log -o")).arg(options))
+            .succeeded();
+    }
+
+    /// Writes a file among its data.
+    pub fn put(&self, name: &str, contents: &[u8]) {
+        let path = self.directory.path().join("data").join(name);
+        fs::write(&path, contents).unwrap();
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).unwrap();
+        chown(path, Some(NOBODY), Some(NOBODY)).unwrap();
+    }
+
     pub fn host(&self) -> String {
-        self.0.path().display().to_string()
+        self.directory.path().display().to_string()
     }
 
     pub fn url(&self) -> String {
-        format!("postgres://ann:{PASSWORD}@{}:5432/postgres", self.host().replace('/', "%2F"))
+        format!("postgres://ann:{PASSWORD}@{}:{}/postgres", self.host().replace('/', "%2F"), self.port)
     }
 
     pub fn psql(&self) -> Command {
@@ -64,7 +88,12 @@ impl Server {
     fn command(&self, line: &str) -> Command {
         let mut words = line.split(' ');
         let mut command = Command::new(from_environment("TRACER_TEST_POSTGRES").join(words.next().unwrap()));
-        command.args(words).current_dir(&self.0).env("HOME", self.0.path()).uid(NOBODY).gid(NOBODY);
+        command
+            .args(words)
+            .current_dir(&self.directory)
+            .env("HOME", self.directory.path())
+            .uid(NOBODY)
+            .gid(NOBODY);
         command
     }
 }

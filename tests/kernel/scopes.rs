@@ -75,8 +75,10 @@ fn a_cgroup_and_a_unit_are_followed_across_restarts() {
             fs::write(format!("{group}{below}/cgroup.procs"), work.pid().to_string()).unwrap();
             work.ask("func,4");
             work.finish();
-            let _ = fs::remove_dir(format!("{group}/worker"));
-            wait_until("the cgroup can go", || fs::remove_dir(&group).is_ok());
+            wait_until("the cgroup can go", || {
+                let _ = fs::remove_dir(format!("{group}/worker"));
+                fs::remove_dir(&group).is_ok()
+            });
         }
         recording.stop();
         sandbox.report("").assert_exact(&[("func", 8)]);

@@ -49,7 +49,7 @@ pub struct Arguments {
     /// Record one call in N, or at random one in N on average; calls are counted all the same
     #[arg(long, value_name = "[PATTERN=][random:]N", help_heading = "How much")]
     sample: Vec<SampleRule>,
-    /// The most CPU time that probes may take, or `off` [default: 5%, and off for a command]
+    /// The most CPU time that tracing may add, or `off` [default: 5%, and off for a command]
     #[arg(long, value_name = "PERCENT", value_parser = units::overhead, help_heading = "How much")]
     overhead: Option<Overhead>,
     /// Never throttle functions that match

@@ -4,24 +4,29 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use postgres::Config;
 use postgres::config::{Host, SslMode};
+use tokio_postgres_rustls::MakeRustlsConnect;
+
+use super::{settings, tls};
 
 const DEFAULT_PORT: u16 = 5432;
 /// Where distributions put the socket, and where PostgreSQL itself does.
 const SOCKET_DIRECTORIES: [&str; 2] = ["/var/run/postgresql", "/tmp"];
-const NO_TLS: &str = "tracer cannot use TLS with PostgreSQL\n  \
-                      connect through a Unix socket or an SSH tunnel, with sslmode=disable";
 
-pub fn resolve(url: &str, variable: impl Fn(&str) -> Option<String>) -> Result<Config> {
+pub struct Address {
+    pub config: Config,
+    pub tls: Option<MakeRustlsConnect>,
+}
+
+pub fn resolve(url: &str, variable: impl Fn(&str) -> Option<String>) -> Result<Address> {
     let variable = |name: &str| variable(name).filter(|value| !value.is_empty());
     let url = match url.trim().split_once("://") {
         Some((scheme, rest)) if !scheme.contains('=') => format!("{}://{rest}", scheme.to_lowercase()),
         _ => url.to_owned(),
     };
-    let mode = variable("PGSSLMODE").filter(|_| !url.contains("sslmode=")).unwrap_or_default();
-    ensure!(!(url.contains("sslmode=verify") || mode.starts_with("verify") || mode == "require"), NO_TLS);
+    let (url, tls_settings) = settings::take(&url, &tls::SETTINGS);
     // The URL may hold a password, so it is not repeated.
     let mut config: Config = url.parse().map_err(|error: postgres::Error| {
         let cause = std::error::Error::source(&error).map(ToString::to_string).unwrap_or_default();
@@ -29,7 +34,6 @@ pub fn resolve(url: &str, variable: impl Fn(&str) -> Option<String>) -> Result<C
             "cannot understand the connection URL: {cause}\n  write it as postgres://USER@HOST:PORT/DATABASE"
         )
     })?;
-    ensure!(config.get_ssl_mode() != SslMode::Require, NO_TLS);
     if config.get_ports().is_empty() {
         for port in variable("PGPORT").iter().flat_map(|ports| ports.split(',')) {
             config.port(
@@ -37,7 +41,13 @@ pub fn resolve(url: &str, variable: impl Fn(&str) -> Option<String>) -> Result<C
             );
         }
     }
-    if config.get_hosts().is_empty() && config.get_hostaddrs().is_empty() {
+    if config.get_hosts().is_empty() {
+        // TLS needs a name for each server.
+        for address in config.get_hostaddrs().to_vec() {
+            config.host(&address.to_string());
+        }
+    }
+    if config.get_hosts().is_empty() {
         let has_socket =
             |directory: &&str| Path::new(directory).join(format!(".s.PGSQL.{}", port_of(&config))).exists();
         let usual =
@@ -73,7 +83,15 @@ pub fn resolve(url: &str, variable: impl Fn(&str) -> Option<String>) -> Result<C
     if let (None, Some(password)) = (config.get_password(), variable("PGPASSWORD").or_else(from_file)) {
         config.password(password);
     }
-    Ok(config)
+    let is_local = config.get_hostaddrs().is_empty()
+        && config.get_hosts().iter().all(|host| matches!(host, Host::Unix(_)));
+    let setting = |name: &str| {
+        let value = tls_settings.get(name).filter(|value| !value.is_empty()).cloned();
+        value.or_else(|| variable(&format!("PG{}", name.to_uppercase())))
+    };
+    let (mode, tls) = if is_local { None } else { tls::prepare(setting, variable("HOME"))? }.unzip();
+    config.ssl_mode(mode.unwrap_or(SslMode::Disable));
+    Ok(Address { config, tls })
 }
 
 pub fn describe(config: &Config) -> String {
@@ -84,7 +102,7 @@ fn host_of(config: &Config) -> String {
     match config.get_hosts().first() {
         Some(Host::Tcp(name)) => name.clone(),
         Some(Host::Unix(directory)) => directory.display().to_string(),
-        None => config.get_hostaddrs().first().map(ToString::to_string).unwrap_or_default(),
+        None => String::new(),
     }
 }
 
@@ -121,16 +139,20 @@ mod tests {
             "PGHOST" => Some("db".to_owned()),
             "PGPORT" => Some("7".to_owned()),
             "PGUSER" => Some("ann".to_owned()),
+            "PGSSLMODE" => Some("require".to_owned()),
             "PGPASSFILE" => Some(file.path().display().to_string()),
             _ => None,
         };
-        let config = resolve("POSTGRES:///shop", variables).unwrap();
+        let config = resolve("POSTGRES:///shop", variables).unwrap().config;
         assert_eq!(
             (describe(&config).as_str(), config.get_password()),
             ("database shop at db:7", Some(&b"a:b"[..]))
         );
-        let config = resolve("postgresql://bob:secret@other:8", variables).unwrap();
-        assert_eq!(describe(&config), "database bob at other:8");
-        assert!(resolve("host=db sslmode=require", variables).unwrap_err().to_string().contains("TLS"));
+        assert_eq!(config.get_ssl_mode(), SslMode::Require);
+        let config = resolve("postgresql://bob:secret@other:8?sslmode=allow", variables).unwrap().config;
+        assert_eq!(
+            (describe(&config).as_str(), config.get_ssl_mode()),
+            ("database bob at other:8", SslMode::Prefer)
+        );
     }
 }

@@ -7,7 +7,9 @@ mod events;
 mod load;
 mod postgres;
 mod schema;
+mod settings;
 mod sqlite;
+mod tls;
 
 use std::ffi::OsStr;
 
@@ -98,7 +100,8 @@ pub trait Rows: Default + Send + 'static {
 /// Whether a destination is a connection URL or a string of `key=value`, rather than a file.
 pub fn is_postgres(destination: &OsStr) -> bool {
     let text = destination.to_string_lossy().trim().to_lowercase();
-    let beginnings = ["postgres://", "postgresql://", "host=", "hostaddr=", "port=", "dbname=", "user="];
+    let beginnings =
+        ["postgres://", "postgresql://", "host=", "hostaddr=", "port=", "dbname=", "user=", "sslmode="];
     beginnings.iter().any(|beginning| text.starts_with(beginning))
 }
 

@@ -2,17 +2,19 @@
 
 use std::error::Error;
 use std::fmt::Write as _;
-use std::io::Write;
+use std::io::{self, Write};
 
 use anyhow::{Result, anyhow};
 use bytes::BytesMut;
+use postgres::config::SslMode;
 use postgres::error::SqlState;
 use postgres::types::{Format, IsNull, ToSql, Type as PostgresType, to_sql_checked};
 use postgres::{Client, NoTls};
 
+use super::address::{self, Address};
 use super::copy::Copies;
 use super::schema::{Table, quoted};
-use super::{Appender, Database, Durability, address};
+use super::{Appender, Database, Durability, tls};
 use crate::export::cell::{Cell, Type};
 
 /// The server takes in a whole message before it reads a row of it.
@@ -28,15 +30,31 @@ pub struct Postgres {
 impl Postgres {
     /// What the URL leaves out, or all if it is empty, comes from the `PG` variables.
     pub fn connect(url: &str) -> Result<Self> {
-        let config = address::resolve(url, |name| std::env::var(name).ok())?;
+        let Address { config, tls } = address::resolve(url, |name| std::env::var(name).ok())?;
         let name = address::describe(&config);
-        let client = config.connect(NoTls).map_err(|error| {
-            anyhow!(
-                "cannot connect to {name}: {}\n  check the URL, or PGHOST, PGPORT, PGUSER, PGPASSWORD and PGDATABASE",
-                cause_of(&error)
-            )
-        })?;
-        Ok(Self { client, name })
+        let error = match tls.map_or_else(|| config.connect(NoTls), |tls| config.connect(tls)) {
+            Ok(client) => return Ok(Self { client, name }),
+            Err(error) => error,
+        };
+        let (mut cause, failure) =
+            (cause_of(&error), error.source().and_then(|source| source.downcast_ref::<io::Error>()));
+        let is_final = error.code() == Some(&SqlState::INVALID_PASSWORD)
+            || failure.is_some_and(|failure| failure.kind() == io::ErrorKind::TimedOut);
+        // A server may offer TLS, and yet take this user only without it.
+        if config.get_ssl_mode() == SslMode::Prefer && !is_final {
+            match config.connect(NoTls) {
+                Ok(client) => return Ok(Self { client, name }),
+                Err(again) if cause_of(&again) != cause => {
+                    write!(cause, "; and without TLS: {}", cause_of(&again))?
+                }
+                Err(_) => {}
+            }
+        }
+        let usual = "check the URL, or PGHOST, PGPORT, PGUSER, PGPASSWORD, PGDATABASE and PGSSLMODE";
+        Err(anyhow!(
+            "cannot connect to {name}: {cause}\n  {}",
+            failure.and_then(tls::advice).unwrap_or(usual)
+        ))
     }
 }
 
