@@ -315,3 +315,13 @@ fn a_goroutines_permit_comes_back_when_its_process_ends() {
     recording.stop();
     sandbox.report("").assert_exact(&[("main", 3)]);
 }
+
+#[test]
+fn only_a_pattern_that_fits_no_function_is_warned_of() {
+    let rig = Rig::new("--meter exclude:match=A --meter exclude:match=Z");
+    let set = rig.sandbox.tracer("ctl meter set exclude:match=B exclude:match=Y").succeeded();
+    for (said, absent) in [(rig.recording.log(), "`Z"), (set.stderr, "`Y")] {
+        let warnings: Vec<_> = said.lines().filter(|line| line.contains("matches no")).collect();
+        assert!(warnings.len() == 1 && warnings[0].contains(absent), "{said}");
+    }
+}
