@@ -28,6 +28,7 @@ fn mistakes_name_the_cause_and_the_fix() {
     let sandbox = case("loop");
     for (arguments, status, pieces) in [
         ("analyze --fail-on new-eror", 2, &["did you mean `new-error`"][..]),
+        ("analyze --fail-on new-error", 2, &["takes two traces", "tracer diff"]),
         ("analyze --factor 0.5", 2, &["from 1.01"]),
         ("analyze absent", 1, &["cannot read absent"]),
         ("analyze --html absent/page.html", 1, &["cannot write the page to absent/page.html"]),

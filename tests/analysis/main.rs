@@ -68,6 +68,12 @@ fn record(sandbox: &Sandbox, trace: &str, options: &str, command: &str) -> Finis
     finished
 }
 
+/// Spoils a trace's last block, as if its recorder had been killed.
+fn cut_off(sandbox: &Sandbox, trace: &str) {
+    let (file, size) = sandbox.file_sizes(trace).pop().unwrap();
+    std::fs::File::options().write(true).open(file).unwrap().set_len(size - 1).unwrap();
+}
+
 /// A sandbox with a recording of one case, as `tracer.data`. A run that a busy machine held up shows other
 /// patterns than it should, so it is made again.
 fn case(name: &str) -> Sandbox {

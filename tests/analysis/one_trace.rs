@@ -105,6 +105,40 @@ fn an_error_is_periodic_only_at_a_steady_period() {
 }
 
 #[test]
+fn a_throw_fails_the_gate_under_any_pattern() {
+    let sandbox = case("throws-on-a-beat");
+    record(&sandbox, "good", CASES, "./cases throws-on-a-beat near");
+    sandbox.tracer("analyze --fail-on exception").failed(3, &["failing on periodic-error"]);
+    sandbox.tracer("diff good tracer.data --fail-on exception").failed(3, &["failing on new-error"]);
+    sandbox.tracer("analyze good --fail-on exception").succeeded();
+}
+
+#[test]
+fn a_crash_in_the_background_is_still_an_anomaly() {
+    let sandbox = case("crash");
+    sandbox.tracer("analyze --foreground gui --fail-on any").failed(3, &["SIGSEGV in app._.quit"]);
+    let screen = case("session").tracer("analyze --all --facts a.b.c --foreground gui").succeeded().stdout;
+    assert_eq!(
+        (screen.matches("`a.b.c`").count(), screen.matches("more finding").count()),
+        (1, 0),
+        "{screen}"
+    );
+}
+
+#[test]
+fn calls_that_a_view_hides_are_no_silence() {
+    let sandbox = case("oversees");
+    let events = sandbox.events("--filter app.*.run");
+    let main = &events.iter().find(|event| event["kind"] == "enter").unwrap()["tid"];
+    for view in [&format!("--tid {main}"), "--exclude gui", "--where component!=gui"] {
+        let findings = Findings::of(&sandbox, &format!("analyze {view}"));
+        ["incomplete-history", "no-activity"].iter().for_each(|pattern| findings.lacks(pattern));
+    }
+    let sandbox = case("silence");
+    Findings::of(&sandbox, "analyze --filter net").find("discontinuity", &["In this view, thread cases"]);
+}
+
+#[test]
 fn a_result_has_changed_only_if_it_stays_changed() {
     let (hit, miss) = hit_and_miss("change");
     hit.find(
@@ -168,8 +202,7 @@ fn a_trace_is_truncated_if_cut_off_or_short_of_what_was_expected() {
     Findings::of(&sandbox, "analyze --expect app::stop --expect gui").lacks("truncated-trace");
     Findings::of(&sandbox, "analyze --expect reload")
         .find("truncated-trace", &["`reload` was expected, and never came"]);
-    let (file, size) = sandbox.file_sizes("tracer.data").pop().unwrap();
-    std::fs::File::options().write(true).open(file).unwrap().set_len(size - 1).unwrap();
+    cut_off(&sandbox, "tracer.data");
     Findings::of(&sandbox, "analyze").find("truncated-trace", &["cut off"]);
 
     // What sampling has left out is not missing.

@@ -51,6 +51,45 @@ fn two_windows_of_one_trace() {
 }
 
 #[test]
+fn a_crash_is_new_where_the_working_run_only_throws() {
+    let sandbox = case("throw-and-crash");
+    record(&sandbox, "good", CASES, "./cases throw-and-crash near");
+    Findings::of(&sandbox, "diff good tracer.data").find("exception", &["SIGSEGV in app._.risk"]);
+}
+
+#[test]
+fn a_warm_up_that_the_working_trace_has_overwritten_is_not_unfamiliar() {
+    let sandbox = case("warm-up");
+    record(&sandbox, "wrapped", &format!("{CASES} --max-size 64KiB --files 2"), "./cases warm-up");
+    assert_eq!(sandbox.report("wrapped").sum("reload", "recorded"), 0);
+    let findings = Findings::of(&sandbox, "diff wrapped tracer.data");
+    ["defamiliarizing-effect", "bifurcation-point"].iter().for_each(|pattern| findings.lacks(pattern));
+}
+
+#[test]
+fn a_beat_that_the_working_trace_cannot_show_is_undecided() {
+    let sandbox = case("period");
+    record(&sandbox, "sampled", &format!("{CASES} --sample net=3"), "./cases period");
+    let findings = Findings::of(&sandbox, "diff sampled tracer.data");
+    findings.lacks("periodic-error");
+    findings.find("significant-event", &["heartbeat", " every ", "cannot tell whether that is new"]);
+    sandbox.tracer("diff sampled tracer.data --fail-on any").failed(1, &["no function's calls in full"]);
+}
+
+#[test]
+fn a_library_is_no_guest_if_the_working_trace_was_cut_off() {
+    // These runs are long enough for several blocks.
+    let sandbox = store();
+    record(&sandbox, "good", STORE, "./store periodic-failure");
+    record(&sandbox, "bad", &format!("{STORE} --env LD_PRELOAD=./libguest.so"), "./store periodic-failure");
+    Findings::of(&sandbox, "diff good bad").find("guest-component", &["libguest.so"]);
+    cut_off(&sandbox, "good");
+    let findings = Findings::of(&sandbox, "diff good bad");
+    findings.find("false-positive-error", &["store.local.conf"]);
+    findings.lacks("guest-component");
+}
+
+#[test]
 fn loop_counts_are_no_finding() {
     let sandbox = case("loop");
     record(&sandbox, "short", CASES, "./cases loop near");

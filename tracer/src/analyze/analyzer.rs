@@ -34,6 +34,8 @@ pub struct Finding {
     pub place: Option<Place>,
     /// In a comparison: the matching place in the working run.
     pub(crate) counterpart: Option<Place>,
+    /// It is an `exception` too, though a more telling pattern names it.
+    pub(crate) is_throw: bool,
 }
 
 impl Finding {
@@ -42,7 +44,15 @@ impl Finding {
 
     /// A finding about the trace as a whole.
     pub fn new(pattern: &'static str, weight: u8, summary: impl Into<String>) -> Self {
-        Self { pattern, weight, summary: summary.into(), name: None, place: None, counterpart: None }
+        Self {
+            pattern,
+            weight,
+            summary: summary.into(),
+            name: None,
+            place: None,
+            counterpart: None,
+            is_throw: false,
+        }
     }
 
     /// Says what it is about.

@@ -15,6 +15,17 @@ const LOSS_MARGIN_NS: u64 = 20_000_000;
 const HELD_UP_NS: u64 = 100_000_000;
 const RING_EVENTS: u32 = 1 << 20;
 
+/// Which of a trace's calls the analyzers are shown.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(not(feature = "record"), expect(dead_code, reason = "only the verbs have views"))]
+pub(crate) enum InView {
+    #[default]
+    All,
+    OneProcess,
+    /// Those that are hidden may fill any silence.
+    Part,
+}
+
 /// Where a trace may lack calls that happened. Conclude that something did *not* happen only of a function that
 /// [is whole](Coverage::is_whole), and only for a time that [has no gap](Coverage::has_gap).
 #[derive(Clone, Debug, Default)]
@@ -39,9 +50,12 @@ pub struct Coverage {
     pub(crate) summary: Summary,
     /// The recorder is still at work, or the trace is a snapshot.
     pub(crate) goes_on: bool,
+    pub(crate) in_view: InView,
     thread_names: HashMap<u32, String>,
     /// For each context whose last events are unwinds, when the first of them was.
     endings: HashMap<(u32, u32), u64>,
+    /// When the first unwind came that found no room there.
+    unknown_since_ns: Option<u64>,
 }
 
 impl Coverage {
@@ -73,7 +87,8 @@ impl Coverage {
     #[inline]
     pub fn is_thrown(&self, call: &Call, exit: &Exit) -> bool {
         exit.end == End::Unwind
-            && self.endings.get(&key(call)).is_none_or(|&since_ns| exit.time_ns < since_ns)
+            && (self.endings.get(&key(call)).copied().into_iter().chain(self.unknown_since_ns))
+                .all(|since_ns| exit.time_ns < since_ns)
     }
 
     pub(crate) fn is_whole_name(&self, name: &str) -> bool {
@@ -90,6 +105,11 @@ impl Coverage {
     #[inline]
     pub(crate) fn has_partial(&self) -> bool {
         self.is_all_partial || !self.partial.is_empty()
+    }
+
+    /// Whether a process that gives no message makes no probed call, gaps apart.
+    pub(crate) fn shows_whole_processes(&self) -> bool {
+        !self.has_partial() && self.in_view != InView::Part
     }
 
     pub(crate) fn has_any_gap(&self) -> bool {
@@ -187,7 +207,9 @@ impl Survey {
         let endings = &mut self.coverage.endings;
         if is_unwound && endings.len() < MAX_THREADS {
             endings.entry(key(call)).or_insert(time_ns);
-        } else if !is_unwound && !endings.is_empty() {
+        } else if is_unwound {
+            self.coverage.unknown_since_ns.get_or_insert(time_ns);
+        } else if !endings.is_empty() {
             endings.remove(&key(call));
         }
         if self.events_in_doubt > 0 {
@@ -288,6 +310,7 @@ impl Consumer for Survey {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::{Context, Stack, Values};
 
     proptest::proptest! {
         #![proptest_config(crate::seeded(256))]
@@ -298,6 +321,22 @@ mod tests {
             let overlaps = gaps.iter().any(|&(start, own)| start <= from + length && from <= start + own);
             assert_eq!(survey.coverage.has_gap(from, from + length), overlaps);
         }
+    }
+
+    #[test]
+    fn the_end_of_a_thread_is_no_throw_however_many_there_are() {
+        let functions = [Function::default()];
+        let end_thread = |id: u32, take: &mut dyn FnMut(&Event)| {
+            let mut stack = Stack::new(Context { id, ..Context::default() });
+            take(&stack.enter(&functions, 0, id.into(), None, Values::default()));
+            take(&stack.abandon(&functions, id.into(), End::Unwind).unwrap());
+        };
+        let (mut survey, ids) = (Survey::new(0..=u64::MAX), 0..MAX_THREADS as u32 + 2);
+        ids.clone().for_each(|id| end_thread(id, &mut |event| _ = survey.event(event)));
+        let mut check = |event: &Event| {
+            assert!(!matches!(event, Event::Exit(call, exit) if survey.coverage.is_thrown(call, exit)));
+        };
+        ids.for_each(|id| end_thread(id, &mut check));
     }
 
     #[test]

@@ -30,6 +30,6 @@ pub mod view;
 pub(crate) use {
     analyzer::rank,
     callers::{CallerRow, Callers},
-    coverage::Survey,
+    coverage::{InView, Survey},
     statistics::{Row, Statistics},
 };

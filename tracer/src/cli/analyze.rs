@@ -53,6 +53,7 @@ impl Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let (options, layout) = (&arguments.options, &arguments.layout);
+    options.check_for_one_trace()?;
     let focuses = arguments.selection.focus_all(&arguments.traces.paths, &arguments.window)?;
     let sources = focuses.into_iter().map(Source::survey).collect::<Result<Vec<_>>>()?;
     let mut overview = options.html.is_some().then(|| {
@@ -80,10 +81,10 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
                     .as_ref()
                     .is_some_and(|name| name.matches('.').count() == 2 && is_background(name))
             };
-            findings
-                .iter_mut()
-                .filter(|(_, finding)| is_behind(finding))
-                .for_each(|(_, finding)| finding.weight /= 4);
+            // An anomaly stays one, or else a crash in the background would pass a gate.
+            for (_, finding) in findings.iter_mut().filter(|(_, finding)| is_behind(finding)) {
+                finding.weight = if finding.is_anomaly() { Finding::ANOMALY } else { finding.weight / 4 };
+            }
         }
         let (labels, findings): (Vec<_>, Vec<_>) = findings.into_iter().unzip();
         let cited = evidence::cite(findings, source, None)?.into_iter().zip(labels);

@@ -9,6 +9,7 @@ use anyhow::Result;
 
 pub use self::focus::{Focus, Range, Selection, Window};
 pub use self::layout::{Layout, Section, Sections};
+use crate::analyze::InView;
 use crate::model::{Consumer, Event, Function};
 use crate::spec::{Filters, Pattern};
 use crate::store::{Summary, Trace};
@@ -65,6 +66,14 @@ impl View {
             pid: self.pid,
             tid: self.tid,
             verdicts: Vec::new(),
+        }
+    }
+
+    fn extent(&self) -> InView {
+        match self.pid {
+            _ if self.tid.is_some() || !self.filter.is_empty() || !self.exclude.is_empty() => InView::Part,
+            Some(_) => InView::OneProcess,
+            None => InView::All,
         }
     }
 

@@ -23,7 +23,8 @@ fn modules_only_in(run: &Run, other: &Run) -> Vec<(String, String, Place)> {
         let is_library = file.contains(".so") && !file.starts_with("ld-");
         is_library && !others.contains_key(*file) && other.profile.programs.contains(&module.program)
     };
-    let only = own.iter().filter(is_only).filter(|_| !other.coverage.has_any_gap());
+    let knows_all = !other.coverage.has_any_gap() && !other.coverage.is_cut_off();
+    let only = own.iter().filter(is_only).filter(|_| knows_all);
     let describe = |(file, Module { path, place, .. }): (&String, &Module)| {
         let version = others.keys().find(|other| stem(other) == stem(file));
         (

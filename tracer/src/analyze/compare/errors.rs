@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-use super::Pair;
-use crate::analyze::message::{Nature, label, often, subject, without_ids};
+use super::{Pair, undecided};
+use crate::analyze::message::{Nature, THROWN, label, often, subject, without_ids};
 use crate::analyze::tables::{ByFunction, fingerprint};
 use crate::analyze::{Finding, Place, chance};
 use crate::model::{Call, Value};
@@ -169,8 +169,7 @@ impl<'a> Kind<'a> {
         if !is_judged_alike || !good.coverage.is_whole_name(self.name) || good.coverage.is_reselected {
             return false;
         }
-        // A gap may hide a phase, such as the start; not an error that goes on and on.
-        let goes_on = failure.last_ns.saturating_sub(failure.first_end_ns) > bad.coverage.length_ns() / 4;
+        let goes_on = self.pair.goes_on(failure.first_end_ns, failure.last_ns);
         let [good_calls, bad_calls] = self.calls();
         (good.is_unbroken() && good.profile.outcomes.failure_count < MAX_FAILURES)
             || (goes_on && chance::all_on_one_side(failure.count, bad_calls, good_calls) < 1e-9)
@@ -254,6 +253,7 @@ fn new_errors(mut novel: Vec<Novel>) -> Vec<Finding> {
         };
         Finding {
             counterpart: success,
+            is_throw: code == THROWN.to_string(),
             ..Finding::new("new-error", weight, summary).about(name).at(failure.first)
         }
     };
@@ -276,11 +276,8 @@ pub fn findings(pair: &Pair) -> Vec<Finding> {
         let (certain, doubtful): (Vec<_>, Vec<_>) =
             kind.novel().into_iter().partition(|error| !is_chance && kind.is_certain(error.failure));
         if let Some(Novel { failure, .. }) = doubtful.first().filter(|_| !is_chance) {
-            let summary = format!(
-                "{} fails with {code}. The working trace cannot tell whether that is new.",
-                failure.label
-            );
-            findings.push(Finding::new("significant-event", 23, summary).about(name).at(failure.first));
+            let error = Finding::new("new-error", 0, format!("{} fails with {code}.", failure.label));
+            findings.push(undecided(error.about(name).at(failure.first)));
         }
         findings.extend(good.filter(|_| certain.len() < bad.len()).and_then(|good| kind.shared(good)));
         novel.extend(certain);

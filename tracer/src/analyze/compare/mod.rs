@@ -16,6 +16,21 @@ use super::patterns::Thresholds;
 use super::{Coverage, Finding, rank};
 use crate::text::{counted, signal_name};
 
+/// The ids of the patterns that only `diff` can report.
+pub const IDS: [&str; 9] = [
+    "bifurcation-point",
+    "new-error",
+    "false-positive-error",
+    "error-distribution",
+    "guest-component",
+    "missing-component",
+    "missing-message",
+    "defamiliarizing-effect",
+    "latency-shift",
+];
+/// The least weight of an `exception` that is a crash, and no throw.
+const FATAL: u8 = 90;
+
 /// One of the two runs, once it has been read.
 pub struct Run {
     pub coverage: Coverage,
@@ -81,12 +96,31 @@ impl Pair<'_> {
         self.probe_alike && run.is_unbroken() && run.profile.named(name).is_none() && is_exact
     }
 
+    /// Whether something lasts through much of the failing run. A gap in the working trace may hide a phase, such
+    /// as the start; not what goes on and on.
+    fn goes_on(&self, first_ns: u64, last_ns: u64) -> bool {
+        last_ns.saturating_sub(first_ns) > self.bad.coverage.length_ns() / 4
+    }
+
+    /// Whether the working trace would give the finding too, if its run had done the same.
+    fn would_show(&self, finding: &Finding) -> bool {
+        let (coverage, is_unbroken) = (&self.good.coverage, self.good.is_unbroken());
+        let is_whole = finding.name.as_ref().is_none_or(|name| coverage.is_whole_name(name));
+        match finding.pattern {
+            "periodic-error" => is_whole,
+            "message-change" => is_whole && is_unbroken,
+            "no-activity" | "trace-acceleration" => is_unbroken && !coverage.has_partial(),
+            _ => true,
+        }
+    }
+
     /// What is odd in the failing run alone.
     fn own_findings(&self) -> Vec<Finding> {
         let is_shared = |finding: &Finding| {
             let is_same = |other: &Finding| {
                 (other.pattern, &other.name) == (finding.pattern, &finding.name)
                     && (other.is_anomaly() || !finding.is_anomaly())
+                    && (other.weight >= FATAL || finding.weight < FATAL)
             };
             self.good.findings.iter().any(is_same)
         };
@@ -97,8 +131,10 @@ impl Pair<'_> {
                 Some(Finding { weight: finding.weight.max(74), ..finding.clone() })
             }
             // Throws and endings are compared by themselves.
-            "exception" | "significant-event" if finding.weight < 90 => None,
-            _ => finding.is_anomaly().then(|| finding.clone()),
+            "exception" | "significant-event" if finding.weight < FATAL => None,
+            _ if !finding.is_anomaly() => None,
+            _ if self.would_show(finding) => Some(finding.clone()),
+            _ => Some(undecided(finding.clone())),
         };
         self.bad.findings.iter().filter(|finding| !is_shared(finding)).filter_map(own).collect()
     }
@@ -159,6 +195,12 @@ impl Pair<'_> {
     }
 }
 
+/// For the record only.
+fn undecided(finding: Finding) -> Finding {
+    let summary = format!("{} The working trace cannot tell whether that is new.", finding.summary);
+    Finding { pattern: "significant-event", weight: 23, summary, is_throw: false, ..finding }
+}
+
 pub fn compare(good: &Run, bad: &Run, thresholds: Thresholds) -> Comparison {
     let pair = Pair { good, bad, probe_alike: probe_alike(&good.coverage, &bad.coverage) };
     if let Some(obstacle) = pair.obstacle() {
@@ -171,5 +213,11 @@ pub fn compare(good: &Run, bad: &Run, thresholds: Thresholds) -> Comparison {
     findings.extend(components::findings(&pair, &findings));
     findings.extend(latency::findings(&pair, thresholds));
     findings.sort_by(|one, other| (rank(one), &one.summary).cmp(&(rank(other), &other.summary)));
-    Comparison { findings, remarks: pair.remarks(), is_possible: true }
+    let is_known = |name| good.coverage.is_whole_name(name) && !good.coverage.is_reselected;
+    let is_possible = findings.iter().any(Finding::is_anomaly)
+        || bad.profile.activities.iter().any(|activity| is_known(&activity.name));
+    let obstacle = "The working trace has no function's calls in full, so the runs cannot be compared. \
+                    Record it with fixed probes and no sampling or metering, or --keep the functions that matter.";
+    let remarks = (!is_possible).then(|| obstacle.to_owned()).into_iter().chain(pair.remarks()).collect();
+    Comparison { findings, remarks, is_possible }
 }

@@ -45,6 +45,7 @@ pub struct Step {
     pub next: Id,
     pub count: u64,
     pub first: Place,
+    pub last_ns: u64,
     /// How many steps its thread had taken by then.
     pub ordinal: u64,
 }
@@ -226,9 +227,15 @@ impl Profile {
             }
             let steps = self.steps.entry(state).or_default();
             match steps.iter_mut().find(|step| step.next == next) {
-                Some(step) => step.count += 1,
+                Some(step) => (step.count, step.last_ns) = (step.count + 1, place.time_ns),
                 None => {
-                    steps.push(Step { next, count: 1, first: place, ordinal: thread.steps });
+                    steps.push(Step {
+                        next,
+                        count: 1,
+                        first: place,
+                        last_ns: place.time_ns,
+                        ordinal: thread.steps,
+                    });
                     self.step_count += 1;
                 }
             }

@@ -83,6 +83,7 @@ impl Pair<'_> {
             [self.good, self.bad].iter().all(|run| run.is_unbroken() && !run.coverage.has_partial());
         let is_constant = step.count == bad_visits && bad_visits == good_visits && is_all_seen;
         let is_firm = ways.len() == 1
+            && (self.good.is_unbroken() || self.goes_on(step.first.time_ns, step.last_ns))
             && (chance::all_on_one_side(step.count, bad_visits, good_visits) < 1e-9
                 || (is_constant && (never(self.bad, usual.next) || never(self.good, step.next))));
         let shape = (way(good, state, usual.next, step.next).map(Shape::Skips))

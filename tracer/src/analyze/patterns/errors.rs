@@ -3,13 +3,14 @@
 use rustc_hash::FxHashMap;
 
 use super::{Thresholds, best};
-use crate::analyze::message::{Nature, THROWN, label, often, outcome};
+use crate::analyze::message::{Nature, THROWN, label, often, outcome, subject, without_ids};
 use crate::analyze::tables::fingerprint;
 use crate::analyze::{Analyzer, Coverage, Finding, Place, chance};
 use crate::model::{Call, Event};
 use crate::text::{duration, some_of};
 
 const MAX_KINDS: usize = 10_000;
+const SUBJECTS_SHOWN: usize = 3;
 const MAX_INTERVALS: usize = 256;
 /// Errors that follow each other more closely are one burst, as from a loop of retries.
 const BURST_NS: u64 = 5_000_000;
@@ -20,13 +21,10 @@ const CHANCE_OF_BEAT: f64 = 0.25;
 /// A loop that fails all the time has intervals just above a burst's, whenever it is held up.
 const LEAST_PERIOD_NS: u64 = 4 * BURST_NS;
 
-/// One function failing with one code.
-struct Kind {
-    name: String,
+/// Errors that are alike, and their rhythm.
+struct Series {
+    /// That of the first call.
     label: String,
-    code: String,
-    /// For a throw: the calls that it left, innermost first.
-    unwound: Vec<String>,
     first: Place,
     count: u64,
     last_ns: u64,
@@ -36,23 +34,54 @@ struct Kind {
     bursts: usize,
 }
 
+impl Series {
+    fn new(call: &Call, first: Place) -> Self {
+        let (last_ns, burst_ns) = (first.time_ns, first.time_ns);
+        Self { label: label(call), first, count: 0, last_ns, burst_ns, intervals: Vec::new(), bursts: 0 }
+    }
+
+    fn add(&mut self, time_ns: u64, coverage: &Coverage) {
+        self.count += 1;
+        if time_ns.saturating_sub(std::mem::replace(&mut self.last_ns, time_ns)) >= BURST_NS {
+            let earlier_ns = std::mem::replace(&mut self.burst_ns, time_ns);
+            if !coverage.has_gap(earlier_ns, time_ns) {
+                self.intervals.resize((self.bursts + 1).min(MAX_INTERVALS), 0);
+                self.intervals[self.bursts % MAX_INTERVALS] = time_ns.saturating_sub(earlier_ns);
+                self.bursts += 1;
+            }
+        }
+    }
+}
+
+/// One function failing with one code.
+struct Kind {
+    name: String,
+    code: String,
+    /// For a throw: the calls that it left, innermost first.
+    unwound: Vec<String>,
+    all: Series,
+    /// One path may fail on a beat, among others that fail at any time.
+    by_subject: FxHashMap<u64, Series>,
+}
+
 pub struct Errors {
     thresholds: Thresholds,
     kinds: FxHashMap<(usize, u64), Kind>,
+    subjects: usize,
     /// The place and kind of the last throw. The calls that one throw leaves all end at the same time.
     throw: Option<(Place, (usize, u64))>,
 }
 
 impl Errors {
     pub fn new(thresholds: Thresholds) -> Self {
-        Self { thresholds, kinds: FxHashMap::default(), throw: None }
+        Self { thresholds, kinds: FxHashMap::default(), subjects: 0, throw: None }
     }
 
     fn add(&mut self, call: &Call, code: crate::Value, place: Place, coverage: &Coverage) {
         let key = (call.function.index(), fingerprint(code));
         if code == THROWN {
             if let Some((_, thrower)) = self.throw.filter(|(earlier, _)| *earlier == place) {
-                let first = self.kinds.get_mut(&thrower).filter(|kind| kind.first == place);
+                let first = self.kinds.get_mut(&thrower).filter(|kind| kind.all.first == place);
                 return first.into_iter().for_each(|kind| kind.unwound.push(call.function.name.clone()));
             }
             self.throw = Some((place, key));
@@ -62,46 +91,56 @@ impl Errors {
         }
         let kind = self.kinds.entry(key).or_insert_with(|| Kind {
             name: call.function.name.clone(),
-            label: label(call),
             code: code.to_string(),
             unwound: (code == THROWN).then(|| call.function.name.clone()).into_iter().collect(),
-            first: place,
-            count: 0,
-            last_ns: place.time_ns,
-            burst_ns: place.time_ns,
-            intervals: Vec::new(),
-            bursts: 0,
+            all: Series::new(call, place),
+            by_subject: FxHashMap::default(),
         });
-        kind.count += 1;
-        if place.time_ns.saturating_sub(std::mem::replace(&mut kind.last_ns, place.time_ns)) >= BURST_NS {
-            let earlier_ns = std::mem::replace(&mut kind.burst_ns, place.time_ns);
-            if !coverage.has_gap(earlier_ns, place.time_ns) {
-                kind.intervals.resize((kind.bursts + 1).min(MAX_INTERVALS), 0);
-                kind.intervals[kind.bursts % MAX_INTERVALS] = place.time_ns.saturating_sub(earlier_ns);
-                kind.bursts += 1;
-            }
+        kind.all.add(place.time_ns, coverage);
+        if let Some(subject) = subject(call).map(|text| fingerprint(without_ids(text)))
+            && (self.subjects < MAX_KINDS || kind.by_subject.contains_key(&subject))
+        {
+            let series = kind.by_subject.entry(subject).or_insert_with(|| Series::new(call, place));
+            self.subjects += usize::from(series.count == 0);
+            series.add(place.time_ns, coverage);
         }
     }
 
-    fn finding(&self, kind: &Kind, coverage: &Coverage) -> Finding {
-        let Kind { name, label, code, .. } = kind;
-        let is_timeout = Nature::of(name) == Nature::Waits;
-        let times = often(kind.count);
-        let period = period_of(&kind.intervals, self.thresholds.repeats());
-        let finding = match period.filter(|_| coverage.is_whole_name(name) && !is_timeout) {
-            Some(period_ns) => {
-                let summary =
-                    format!("{label} fails with {code} every {}, {times} in all.", duration(period_ns));
-                Finding::new("periodic-error", 60, summary)
-            }
-            None if kind.unwound.is_empty() => {
-                let others =
-                    if kind.count > 1 { format!("; that error comes {times} in all") } else { String::new() };
-                let summary = format!("{label} fails with {code}{others}.");
-                Finding::new("significant-event", if is_timeout { 8 } else { 22 }, summary)
-            }
+    fn of_kind(&self, kind: &Kind, coverage: &Coverage) -> Vec<Finding> {
+        let Kind { name, code, all, .. } = kind;
+        let has_rhythm = coverage.is_whole_name(name) && Nature::of(name) != Nature::Waits;
+        let periodic = |series: &Series, label: &str| {
+            let period_ns = period_of(&series.intervals, self.thresholds.repeats()).filter(|_| has_rhythm)?;
+            let (period, times) = (duration(period_ns), often(series.count));
+            let summary = format!("{label} fails with {code} every {period}, {times} in all.");
+            let finding = Finding::new("periodic-error", 60, summary).about(name).at(series.first);
+            Some(Finding { is_throw: !kind.unwound.is_empty(), ..finding })
+        };
+        let of_subjects = kind.by_subject.values().filter_map(|series| periodic(series, &series.label));
+        let mut findings = best(of_subjects.collect(), SUBJECTS_SHOWN);
+        if findings.is_empty() {
+            findings.extend(periodic(all, if kind.by_subject.len() > 1 { name } else { &all.label }));
+        }
+        if findings.iter().all(|finding| finding.place != Some(all.first)) {
+            findings.push(kind.first());
+        }
+        findings
+    }
+}
+
+impl Kind {
+    fn first(&self) -> Finding {
+        let Self { name, code, all: Series { label, count, first, .. }, .. } = self;
+        let times = often(*count);
+        let finding = match self.unwound.split_first() {
             None => {
-                let callers = match &kind.unwound[1..] {
+                let others =
+                    if *count > 1 { format!("; that error comes {times} in all") } else { String::new() };
+                let weight = if Nature::of(name) == Nature::Waits { 8 } else { 22 };
+                Finding::new("significant-event", weight, format!("{label} fails with {code}{others}."))
+            }
+            Some((_, callers)) => {
+                let callers = match callers {
                     [] => String::new(),
                     callers => format!(", and then {}", some_of(callers, 3)),
                 };
@@ -112,7 +151,7 @@ impl Errors {
                 )
             }
         };
-        finding.about(name).at(kind.first)
+        finding.about(name).at(*first)
     }
 }
 
@@ -138,7 +177,7 @@ impl Analyzer for Errors {
     }
 
     fn findings(&mut self, coverage: &Coverage) -> Vec<Finding> {
-        best(self.kinds.values().map(|kind| self.finding(kind, coverage)).collect(), 30)
+        best(self.kinds.values().flat_map(|kind| self.of_kind(kind, coverage)).collect(), 30)
     }
 }
 

@@ -87,7 +87,7 @@ impl Histories {
             None => {
                 // With nothing to compare it to, it may be a main loop; but not if its whole process stands still.
                 let silence_ns = end_ns.saturating_sub(last_ns);
-                let (function, peers, start) = whole().next().filter(|_| !coverage.has_partial())?;
+                let (function, peers, start) = whole().next().filter(|_| coverage.shows_whole_processes())?;
                 if peers.count > 0 || !self.thresholds.is_stuck(silence_ns, self.longest_lull_ns) {
                     return None;
                 }

@@ -143,7 +143,7 @@ impl Analyzer for Inactivity {
 
     fn findings(&mut self, coverage: &Coverage) -> Vec<Finding> {
         let mut findings = Vec::new();
-        if !coverage.has_partial() {
+        if coverage.shows_whole_processes() {
             let stopped = |process: &Process| {
                 Some(self.stopped(&process.name, &process.pulse, coverage)?.about(&process.name))
             };

@@ -16,8 +16,8 @@ pub use facts::{Expected, Facts};
 use super::{Analyzer, Coverage, Finding};
 use crate::model::Event;
 
-/// The id of every pattern that `analyze` or `diff` can report.
-pub const IDS: [&str; 24] = [
+/// The id of every pattern that `analyze` can report.
+pub const IDS: [&str; 15] = [
     "significant-event",
     "exception",
     "incomplete-history",
@@ -33,15 +33,6 @@ pub const IDS: [&str; 24] = [
     "no-metadata",
     "basic-facts",
     "time-delta",
-    "bifurcation-point",
-    "new-error",
-    "false-positive-error",
-    "error-distribution",
-    "guest-component",
-    "missing-component",
-    "missing-message",
-    "defamiliarizing-effect",
-    "latency-shift",
 ];
 
 /// A time is "far longer" than the usual ones at this multiple of them,

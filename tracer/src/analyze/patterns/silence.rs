@@ -3,7 +3,7 @@
 use super::{RHYTHM_EVENTS, Thresholds, best};
 use crate::analyze::message::Nature;
 use crate::analyze::tables::{ByContext, ByFunction, Times};
-use crate::analyze::{Analyzer, Coverage, Finding, Place};
+use crate::analyze::{Analyzer, Coverage, Finding, InView, Place};
 use crate::model::{Call, End, Event};
 use crate::text::duration;
 
@@ -96,10 +96,11 @@ impl Silences {
                 duration(times.quantile(0.5))
             )
         } else {
-            let who = if pause.is_everywhere {
-                "The whole trace".to_owned()
-            } else {
-                format!("Thread {}", thread.name)
+            let who = match coverage.in_view {
+                InView::Part => format!("In this view, thread {}", thread.name),
+                _ if !pause.is_everywhere => format!("Thread {}", thread.name),
+                InView::OneProcess => "The whole process".to_owned(),
+                InView::All => "The whole trace".to_owned(),
             };
             let place = name.map_or("outside any recorded call".to_owned(), |name| format!("in {name}"));
             format!(
@@ -108,7 +109,8 @@ impl Silences {
             )
         };
         // A main thread commonly starts the others, and then waits for them.
-        let is_overseer = pause.from.pid == pause.from.tid && !pause.is_everywhere && peers.is_none();
+        let others_may_work = !pause.is_everywhere || coverage.in_view == InView::Part;
+        let is_overseer = pause.from.pid == pause.from.tid && others_may_work && peers.is_none();
         let is_idle = name.is_some_and(|name| Nature::of(name) == Nature::Waits);
         let weight = match () {
             () if is_overseer && !is_forced => return None,

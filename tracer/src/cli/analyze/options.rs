@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 
-use crate::analyze::Finding;
-use crate::analyze::patterns::{IDS, Thresholds};
+use crate::analyze::patterns::{self, Thresholds};
+use crate::analyze::{Finding, compare};
+use crate::cli::Usage;
 use crate::spec::units;
 use crate::text::closest;
 
@@ -20,7 +21,7 @@ pub struct Options {
     /// Also write one self-contained page: findings, timeline, flame graph and functions
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
-    /// Exit with status 3 on a finding of this pattern, such as new-error; or with `any`, on any anomaly
+    /// Exit with status 3 on a finding of this pattern, such as exception; or with `any`, on any anomaly
     #[arg(long, value_name = "ID", value_delimiter = ',', value_parser = pattern_id)]
     fail_on: Vec<&'static str>,
     /// A silence this long is a finding [default: 10 times the usual pause, and 250ms]
@@ -38,11 +39,13 @@ pub struct Options {
 }
 
 fn pattern_id(text: &str) -> Result<&'static str> {
-    let (text, ids) = (text.trim().to_lowercase().replace(['_', ' '], "-"), IDS.into_iter().chain([ANY]));
+    let (text, all) =
+        (text.trim().to_lowercase().replace(['_', ' '], "-"), [&patterns::IDS[..], &compare::IDS].concat());
+    let ids = all.iter().copied().chain([ANY]);
     match (ids.clone().find(|id| *id == text), closest(&text, ids)) {
         (Some(id), _) => Ok(id),
         (None, Some(meant)) => bail!("no such pattern\n  did you mean `{meant}`?"),
-        (None, None) => bail!("no such pattern\n  write `{ANY}`, or one of {}", IDS.join(", ")),
+        (None, None) => bail!("no such pattern\n  write `{ANY}`, or one of {}", all.join(", ")),
     }
 }
 
@@ -64,7 +67,23 @@ impl Options {
         !self.fail_on.is_empty()
     }
 
+    /// Refuses a gate that one trace can never fail.
+    pub fn check_for_one_trace(&self) -> Result<()> {
+        if let Some(id) = self.fail_on.first()
+            && self.fail_on.iter().all(|id| compare::IDS.contains(id))
+        {
+            bail!(Usage(format!(
+                "`{id}` takes two traces to find\n  use `tracer diff GOOD BAD --fail-on {id}`"
+            )));
+        }
+        Ok(())
+    }
+
     pub fn fails_on(&self, finding: &Finding) -> bool {
-        self.fail_on.iter().any(|&id| id == finding.pattern || (id == ANY && finding.is_anomaly()))
+        self.fail_on.iter().any(|&id| match id {
+            ANY => finding.is_anomaly(),
+            "exception" if finding.is_throw => true,
+            _ => id == finding.pattern,
+        })
     }
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use crate::analyze::message::call_of;
 use crate::analyze::patterns::{Suite, Thresholds};
 use crate::analyze::view::Attribute;
-use crate::analyze::{Analyzer, Coverage, Finding, Place};
+use crate::analyze::{Analyzer, Coverage, Finding, InView, Place};
 use crate::cli::reading::{Layout, Sections};
 use crate::model::Event;
 use crate::text::{counted, duration, warn};
@@ -85,6 +85,10 @@ impl<'a> Parts<'a> {
 
     /// Each with the title of its part, in the order of the parts.
     pub fn findings(self, coverage: &Coverage) -> Vec<(Option<String>, Finding)> {
+        let mut coverage = coverage.clone();
+        if self.by.is_some() {
+            coverage.in_view = InView::Part;
+        }
         if self.has_more {
             warn(format!(
                 "only the first {MAX_PARTS} regions or groups are analyzed by themselves; narrow the view with --from or --where"
@@ -97,7 +101,7 @@ impl<'a> Parts<'a> {
                 counted(part.calls, "call"),
                 counted(part.errors, "error")
             );
-            let mut findings = part.suite.findings(coverage);
+            let mut findings = part.suite.findings(&coverage);
             findings.sort_by_key(crate::analyze::rank);
             findings.truncate(FINDINGS_A_PART);
             findings.insert(0, Finding::new("activity-region", 10, summary).at(part.first));

@@ -62,8 +62,11 @@ impl Verdict {
 
     /// In one sentence.
     pub fn conclusion(&self) -> String {
-        match self.findings.iter().filter(|cited| cited.finding.is_anomaly() && cited.part.is_none()).count()
-        {
+        let anomalies = || self.findings.iter().filter(|cited| cited.finding.is_anomaly());
+        match anomalies().filter(|cited| cited.part.is_none()).count() {
+            0 if anomalies().next().is_some() => {
+                "Something stands out only within a region or group, below.".to_owned()
+            }
             0 if !self.is_judged => self.remarks.first().cloned().unwrap_or_default(),
             0 if self.verb == "diff" => {
                 "Nothing stands out: the runs differ no more than healthy runs do.".to_owned()
@@ -122,14 +125,12 @@ impl Verdict {
             screen.in_full(&format!("{}. ", index + 1), cited)?;
         }
         // What the user asked for is always shown.
-        let is_asked = |cited: &Cited| ["basic-facts", "time-delta"].contains(&cited.finding.pattern);
+        let (asked, unasked): (Vec<_>, Vec<_>) =
+            notes.iter().partition(|cited| ["basic-facts", "time-delta"].contains(&cited.finding.pattern));
         let room = if self.is_judged { SHOWN_NOTES - anomalies.len().min(SHOWN_NOTES / 2) } else { 0 };
-        let kinds = notes.chunk_by(|one, other| one.finding.weight == other.finding.weight);
-        let varied = kinds
-            .filter(|kind| !is_asked(&kind[0]))
-            .flat_map(|kind| kind.iter().take(limit(SHOWN_OF_A_KIND)));
-        let shown: Vec<_> =
-            notes.iter().filter(|cited| is_asked(cited)).chain(varied.take(limit(room))).collect();
+        let kinds = unasked.chunk_by(|one, other| one.finding.weight == other.finding.weight);
+        let varied = kinds.flat_map(|kind| kind.iter().take(limit(SHOWN_OF_A_KIND)));
+        let shown: Vec<_> = asked.iter().chain(varied.take(limit(room))).collect();
         for (index, cited) in shown.iter().enumerate() {
             if index == 0 {
                 screen.title("For the record:")?;

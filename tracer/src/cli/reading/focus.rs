@@ -10,7 +10,7 @@ use anyhow::{Context, Error, Result, ensure};
 use super::{Sieve, View};
 use crate::analyze::message::call_of;
 use crate::analyze::view::{Anchor, Attribute, Moment, Test, Word};
-use crate::analyze::{Coverage, Survey};
+use crate::analyze::{Coverage, InView, Survey};
 use crate::cli::progress::show_progress;
 use crate::model::{Call, Consumer, Event, Note};
 use crate::store::{Summary, Trace};
@@ -131,7 +131,9 @@ impl Focus<'_> {
         let is_live = trace.is_live();
         let summary = trace.read(&mut survey)?;
         summary.warnings.iter().for_each(warn);
-        Ok(survey.finish(summary, is_live))
+        let (mut coverage, selection) = (survey.finish(summary, is_live), self.selection);
+        coverage.in_view = if selection.goes_by_message() { InView::Part } else { selection.view.extent() };
+        Ok(coverage)
     }
 
     /// Hands over the messages in view, as far as `coverage` has surveyed them.
