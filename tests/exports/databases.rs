@@ -72,6 +72,29 @@ fn postgres_is_found_by_its_variables_and_takes_many_exports_at_once() {
 }
 
 #[test]
+fn a_server_that_never_answers_is_given_up_and_no_password_is_shown() {
+    let (sandbox, mute) = (shop::recorded("1"), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let words = format!(
+        "password={PASSWORD} host=127.0.0.1 port={} connect_timeout=1",
+        mute.local_addr().unwrap().port()
+    );
+    for (destination, said) in [
+        (words, "no answer within 1s"),
+        (format!("jdbc:postgresql://ann:{PASSWORD}@db/x.db"), "another scheme"),
+    ] {
+        for verb in ["export -o", "rm --name default --database"] {
+            assert!(
+                !sandbox
+                    .tracer(&format!("{verb} '{destination}'"))
+                    .failed(1, &[said])
+                    .stderr
+                    .contains(PASSWORD)
+            );
+        }
+    }
+}
+
+#[test]
 fn postgres_gets_the_same_rows_whatever_defaults_its_table_has() {
     let (sandbox, database) = (shop::recorded("100"), Database::Postgres(Server::start()));
     database.export(&sandbox, "--full");

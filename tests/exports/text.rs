@@ -1,5 +1,7 @@
 //! A traced program's names and strings stay text, and its numbers keep their value.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 
 use crate::readers::{Database, read};
@@ -17,8 +19,9 @@ fn texts(rows: &[Value], key: &str) -> Vec<String> {
 fn names_stay_text() {
     let sandbox = shop::sandbox();
     sandbox.install(&sandbox.path("shop"), "=shop");
-    sandbox.tracer(&format!("{} -- ./=shop odd", PROBES.replace("shop", "=shop"))).succeeded();
-    let sql = |table: &str| format!("SELECT name, thread FROM {table} WHERE depth = 0");
+    // The thread is renamed after its first calls.
+    sandbox.tracer(&format!("{} -- ./=shop 1 odd", PROBES.replace("shop", "=shop"))).succeeded();
+    let sql = |table: &str| format!("SELECT name, thread FROM {table} WHERE depth = 0 AND id > 1");
     sandbox.tracer("export --format parquet -o fleet").succeeded();
     let mut tables = vec![read(&sandbox, "duckdb", &sql("'fleet/**/*.parquet'"))];
     for database in Database::both(&sandbox) {
@@ -32,14 +35,12 @@ fn names_stay_text() {
 
     sandbox.tracer("export -o calls.csv").succeeded();
     let rows = read(&sandbox, "csv", "calls.csv");
-    assert_eq!([&rows[1]["name"], &rows[1]["thread"]], [&format!("'{NAME}"), &format!("'{THREAD}")]);
+    assert_eq!([&rows[4]["name"], &rows[4]["thread"]], [&format!("'{NAME}"), &format!("'{THREAD}")]);
 
     let frame = NAME.replace(';', ":");
     let folded = sandbox.tracer("export --format folded").succeeded().stdout;
-    assert!(
-        !folded.is_empty() && folded.lines().all(|line| line.split([';', ' ']).next() == Some(&frame)),
-        "{folded}"
-    );
+    let roots: BTreeSet<_> = folded.lines().filter_map(|line| line.split([';', ' ']).next()).collect();
+    assert_eq!((roots.len(), roots.contains(&*frame)), (2, true), "{folded}");
     sandbox.tracer("export -o flame.svg").succeeded();
     assert!(texts(&read(&sandbox, "svg", "flame.svg"), "text").iter().any(|text| text.starts_with(&frame)));
 }

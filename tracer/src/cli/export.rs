@@ -150,7 +150,7 @@ fn tell(format: Format, name: &str, totals: &Totals) {
     if totals.skipped_older {
         let advice = if is_database { "load it all with --full" } else { "export it to another directory" };
         warn(format!(
-            "the trace begins before its first export to {name} did, and that part was left out\n  {advice}"
+            "the trace has a part that earlier exports to {name} went past, and that part was left out\n  {advice}"
         ));
     }
     // The other formats show these themselves.

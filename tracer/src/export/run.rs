@@ -10,7 +10,10 @@ use serde::{Deserialize, Serialize};
 use super::Sink;
 use super::row::{Frame, Outcome, Row};
 use super::values::clean;
+use crate::format::Holdings;
 use crate::model::{Call, Context, End, Exit, Function, Late, Values};
+
+const MAX_PASSED_OVER: usize = 64;
 
 /// Names a block. The number alone does not, because snapshots count the same blocks differently.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -25,7 +28,7 @@ pub struct Place {
 struct Lane {
     context: Context,
     frames: Vec<Frame>,
-    /// The context has been copied from the current block.
+    /// The context has been copied from the current block, since any thread was last renamed.
     #[serde(skip)]
     is_current: bool,
 }
@@ -41,10 +44,15 @@ pub struct Run {
     pub first_ns: u64,
     /// The time of the last event.
     pub end_ns: u64,
+    /// The latest spans for which an export found no blocks, though another trace of the run may have them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    passed_over: Vec<(u64, u64)>,
     last_id: u64,
     lanes: FxHashMap<u32, Lane>,
     #[serde(skip)]
     functions: Functions,
+    #[serde(skip)]
+    names_size: usize,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -77,6 +85,7 @@ impl Run {
         if self.functions.contains_key(&index) {
             return Ok(());
         }
+        self.names_size += size_of::<Function>() + function.text_size();
         let name = clean(&function.name).into_owned();
         let object = clean(&function.object).into_owned();
         sink.function(self.functions.entry(index).or_insert(Function { index, name, object, ..function }))
@@ -131,15 +140,35 @@ impl Run {
         self.lanes.drain().try_for_each(|(_, mut lane)| lane.lose_from(0, self.end_ns, &self.functions, sink))
     }
 
+    pub(super) fn pass_over(&mut self, since_ns: u64, end_ns: u64) {
+        self.passed_over.push((since_ns, end_ns));
+        self.passed_over.drain(..self.passed_over.len().saturating_sub(MAX_PASSED_OVER));
+    }
+
+    /// Whether a block that began then is behind the position, and yet was never exported.
+    pub(super) fn has_skipped(&self, base_ns: u64) -> bool {
+        base_ns < self.first_ns
+            || self.passed_over.iter().any(|&(since_ns, end_ns)| since_ns < base_ns && base_ns < end_ns)
+    }
+
+    pub(super) fn holdings(&self) -> Holdings {
+        let values_size =
+            self.lanes.values().flat_map(|lane| &lane.frames).map(|frame| frame.values.len()).sum();
+        Holdings { contexts: self.lanes.len(), names_size: self.names_size, values_size }
+    }
+
+    /// Each context is copied anew when it is next seen.
+    pub(super) fn refresh_contexts(&mut self) {
+        self.lanes.values_mut().for_each(|lane| lane.is_current = false);
+    }
+
     pub(super) fn end_block(&mut self, place: Place, end_ns: u64) {
         if self.last.replace(place).is_none() {
             self.first_ns = place.base_ns;
         }
         self.end_ns = end_ns.max(place.base_ns);
-        self.lanes.retain(|_, lane| {
-            lane.is_current = false;
-            !lane.frames.is_empty()
-        });
+        self.lanes.retain(|_, lane| !lane.frames.is_empty());
+        self.refresh_contexts();
     }
 
     /// Each context's, innermost first.

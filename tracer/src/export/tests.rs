@@ -61,6 +61,18 @@ impl Sink for Kept {
     }
 }
 
+struct Nowhere;
+
+impl Sink for Nowhere {
+    fn call(&mut self, _: &Row) -> Result<()> {
+        Ok(())
+    }
+
+    fn finish(self: Box<Self>) -> Result<()> {
+        Ok(())
+    }
+}
+
 /// A trace of some of the blocks, numbered from `offset`.
 fn trace_of(blocks: &[Block], chosen: impl IntoIterator<Item = usize>, offset: usize) -> Trace {
     let file = tempfile::NamedTempFile::new().unwrap();
@@ -133,6 +145,35 @@ proptest! {
         let both = export_each([snapshot(), trace(), snapshot()]);
         assert_eq!((both.calls, both.gaps), (as_read(trace_of(&blocks, 0..blocks.len(), 0)), vec![]));
     }
+}
+
+#[test]
+fn a_part_that_a_snapshot_went_past_is_warned_of() {
+    let blocks = blocks_of(&[(0, 0, 0, 10); 12], 2);
+    let mut kept = export_each([trace_of(&blocks, 0..1, 0), trace_of(&blocks, 4..5, 0)]);
+    let mut is_warned = |chosen: &[usize]| {
+        let mut totals = Totals::default();
+        walk(&mut trace_of(&blocks, chosen.iter().copied(), 0), &mut kept, &mut totals).unwrap();
+        totals.skipped_older
+    };
+    assert_eq!([&[0, 4][..], &[4, 5], &[3, 4, 5]].map(&mut is_warned), [false, false, true]);
+}
+
+#[test]
+fn forged_open_calls_cannot_fill_the_memory() {
+    let (functions, values) = ([Function::default()], vec![0; 1 << 20]);
+    let mut encoder = Encoder::new(Collection::default()).unwrap();
+    let block = |id: u32| {
+        let mut stack = Stack::new(Context { id, ..Context::default() });
+        (0..8).for_each(|_| encoder.add(&stack.enter(&functions, 0, id.into(), None, Values(&values))));
+        encoder.finish().unwrap().unwrap()
+    };
+    let blocks: Vec<_> = (0..34).map(block).collect();
+    let (mut totals, mut trace) = (Totals::default(), trace_of(&blocks, 0..34, 0));
+    walk(&mut trace, &mut Nowhere, &mut totals).unwrap();
+    assert_eq!((totals.calls, totals.gaps), (33 * 8, 1));
+    let mut trace = trace_of(&blocks, 0..34, 0);
+    assert_eq!(trace.read(&mut |_: &Event| ControlFlow::Continue(())).unwrap().events, 33 * 8);
 }
 
 /// Exports a run with one call of an event, whose items have these values.

@@ -23,7 +23,7 @@ pub struct Totals {
     pub gaps: u64,
     /// Some calls were counted, but not recorded.
     pub is_sampled: bool,
-    /// A trace begins before the first export of its run did, and that part was left out.
+    /// A trace has a part that earlier exports of its run went past, and that part was left out.
     pub skipped_older: bool,
 }
 
@@ -63,7 +63,8 @@ pub fn walk(trace: &mut Trace, sink: &mut dyn Sink, totals: &mut Totals) -> Resu
             }
             walk.run = walk.sink.begin_run(&preface.collection)?;
             if let Some(last) = walk.run.last {
-                walk.totals.skipped_older |= header.base_ns < walk.run.first_ns;
+                walk.totals.skipped_older |=
+                    trace.unread().chain([&header]).any(|block| walk.run.has_skipped(block.base_ns));
                 let is_last =
                     |block: &Header| (block.base_ns, block.checksum) == (last.base_ns, last.checksum);
                 let found = trace.skip_through(is_last).or(is_last(&header).then_some(header));
@@ -85,6 +86,9 @@ pub fn walk(trace: &mut Trace, sink: &mut dyn Sink, totals: &mut Totals) -> Resu
             let since_ns = if last.is_some() { walk.run.end_ns } else { preface.collection.start_ns };
             // A ring's writer may overtake its reader.
             let is_damage = previous.is_some() && !(header.in_ring && trace.is_live());
+            if previous.is_none() && last.is_some() {
+                walk.run.pass_over(since_ns, header.base_ns);
+            }
             walk.missing(if is_damage { "damage" } else { "rotated" }, since_ns, header.base_ns)?;
         }
         if let Err(why) = walk.block(&header, &packed, preface.functions)? {
@@ -103,6 +107,9 @@ impl Walk<'_> {
         packed: &[u8],
         functions: Vec<(u32, Function)>,
     ) -> Result<Result<(), Damage>> {
+        if let Err(why) = self.run.holdings().check() {
+            return Ok(Err(why));
+        }
         // A new decoder indexes the functions in the order of the block's table.
         let numbers: Vec<u32> = functions.iter().map(|(number, _)| *number).collect();
         functions
@@ -140,7 +147,12 @@ impl Walk<'_> {
                 lost: *lost,
                 detail: detail.clone(),
             }),
-            Event::Note(time_ns, note) => self.sink.note(*time_ns, note, false),
+            Event::Note(time_ns, note) => {
+                if let Note::ThreadName { .. } = note {
+                    self.run.refresh_contexts();
+                }
+                self.sink.note(*time_ns, note, false)
+            }
             Event::Reminder(time_ns, note) => self.sink.note(*time_ns, note, true),
         }
     }

@@ -12,6 +12,24 @@ const MAX_DEPTH: usize = 256;
 const MAX_CONTEXTS: usize = 1 << 16;
 const MAX_NAMES_SIZE: usize = 1 << 30;
 const MAX_VALUES_SIZE: usize = 1 << 20;
+const MAX_OPEN_VALUES_SIZE: usize = 1 << 28;
+
+/// What a reader carries from one block to the next.
+pub struct Holdings {
+    pub contexts: usize,
+    pub names_size: usize,
+    /// Of the open calls.
+    pub values_size: usize,
+}
+
+impl Holdings {
+    pub fn check(&self) -> Result<(), Damage> {
+        let fits = self.contexts <= MAX_CONTEXTS
+            && self.names_size <= MAX_NAMES_SIZE
+            && self.values_size <= MAX_OPEN_VALUES_SIZE;
+        if fits { Ok(()) } else { Err(Damage::Malformed) }
+    }
+}
 
 /// Why decoding ended early.
 enum Halt {
@@ -94,9 +112,9 @@ impl Decoder {
             self.stacks.clear();
             self.collection = Some(tables.collection);
         }
-        if self.stacks.len() + tables.contexts.len() > MAX_CONTEXTS || self.names_size > MAX_NAMES_SIZE {
-            return Err(Damage::Malformed.into());
-        }
+        let contexts = self.stacks.len() + tables.contexts.len();
+        let values_size = self.stacks.iter().map(Stack::values_size).sum();
+        Holdings { contexts, names_size: self.names_size, values_size }.check()?;
         let indexes: Vec<u32> =
             tables.functions.into_iter().map(|(number, function)| self.learn(number, function)).collect();
         let mut slots: HashMap<u32, usize> =

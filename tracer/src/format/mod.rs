@@ -11,4 +11,6 @@ pub(crate) mod tests;
 pub use block::{Damage, HEADER_SIZE, Header, MAGIC, VERSION};
 pub use decode::Decoder;
 #[cfg(feature = "record")]
+pub use decode::Holdings;
+#[cfg(feature = "record")]
 pub use encode::{Block, Encoder};

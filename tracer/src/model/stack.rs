@@ -51,6 +51,11 @@ impl Stack {
         Self { context, ..Self::default() }
     }
 
+    /// The memory that its calls' values take.
+    pub fn values_size(&self) -> usize {
+        self.values.capacity()
+    }
+
     /// Each open call with its values, outermost first.
     #[cfg(feature = "record")]
     pub fn open_calls(&self) -> impl Iterator<Item = (&OpenCall, Values<'_>)> {

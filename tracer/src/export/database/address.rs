@@ -9,89 +9,94 @@ use postgres::Config;
 use postgres::config::{Host, SslMode};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use super::{settings, tls};
+use super::settings::{self, Settings};
+use super::tls;
 
 const DEFAULT_PORT: u16 = 5432;
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+const VARIABLES: [(&str, &str); 13] = [
+    ("host", "PGHOST"),
+    ("port", "PGPORT"),
+    ("user", "PGUSER"),
+    ("password", "PGPASSWORD"),
+    ("passfile", "PGPASSFILE"),
+    ("dbname", "PGDATABASE"),
+    ("options", "PGOPTIONS"),
+    ("application_name", "PGAPPNAME"),
+    ("connect_timeout", "PGCONNECT_TIMEOUT"),
+    ("sslmode", "PGSSLMODE"),
+    ("sslrootcert", "PGSSLROOTCERT"),
+    ("sslcert", "PGSSLCERT"),
+    ("sslkey", "PGSSLKEY"),
+];
 /// Where distributions put the socket, and where PostgreSQL itself does.
 const SOCKET_DIRECTORIES: [&str; 2] = ["/var/run/postgresql", "/tmp"];
 
 pub struct Address {
     pub config: Config,
     pub tls: Option<MakeRustlsConnect>,
+    /// For connecting and logging in, to any of its hosts.
+    pub patience: Duration,
 }
 
 pub fn resolve(url: &str, variable: impl Fn(&str) -> Option<String>) -> Result<Address> {
     let variable = |name: &str| variable(name).filter(|value| !value.is_empty());
-    let url = match url.trim().split_once("://") {
-        Some((scheme, rest)) if !scheme.contains('=') => format!("{}://{rest}", scheme.to_lowercase()),
-        _ => url.to_owned(),
-    };
-    let (url, tls_settings) = settings::take(&url, &tls::SETTINGS);
-    // The URL may hold a password, so it is not repeated.
-    let mut config: Config = url.parse().map_err(|error: postgres::Error| {
-        let cause = std::error::Error::source(&error).map(ToString::to_string).unwrap_or_default();
+    let misunderstood = |cause: String| {
         anyhow!(
             "cannot understand the connection URL: {cause}\n  write it as postgres://USER@HOST:PORT/DATABASE"
         )
-    })?;
-    if config.get_ports().is_empty() {
-        for port in variable("PGPORT").iter().flat_map(|ports| ports.split(',')) {
-            config.port(
-                port.trim().parse().ok().with_context(|| format!("PGPORT is `{port}`, which is no port"))?,
-            );
-        }
-    }
-    if config.get_hosts().is_empty() {
+    };
+    let mut settings = settings::parse(url).map_err(|error| misunderstood(error.to_string()))?;
+    if let Some(addresses) = settings.get("hostaddr").cloned() {
         // TLS needs a name for each server.
-        for address in config.get_hostaddrs().to_vec() {
-            config.host(&address.to_string());
+        settings.entry("host".to_owned()).or_insert(addresses);
+    }
+    for (key, name) in VARIABLES {
+        if let Some(value) = variable(name) {
+            let value = if ["host", "port"].contains(&key) {
+                value.replace(", ", ",").trim().to_owned()
+            } else {
+                value
+            };
+            settings.entry(key.to_owned()).or_insert(value);
         }
     }
+    let tls_settings: Settings =
+        settings.extract_if(.., |key, _| tls::SETTINGS.contains(&key.as_str())).collect();
+    let password_file = settings.remove("passfile").or_else(|| Some(variable("HOME")? + "/.pgpass"));
+    let mut config: Config = settings::to_words(&settings).parse().map_err(|error: postgres::Error| {
+        let cause = std::error::Error::source(&error).map(ToString::to_string).unwrap_or_default();
+        misunderstood(cause + ", in it or in a PG variable")
+    })?;
     if config.get_hosts().is_empty() {
         let has_socket =
             |directory: &&str| Path::new(directory).join(format!(".s.PGSQL.{}", port_of(&config))).exists();
-        let usual =
-            || SOCKET_DIRECTORIES.into_iter().find(has_socket).unwrap_or(SOCKET_DIRECTORIES[0]).to_owned();
-        for host in variable("PGHOST").unwrap_or_else(usual).split(',') {
-            config.host(host.trim());
-        }
+        config.host(SOCKET_DIRECTORIES.into_iter().find(has_socket).unwrap_or(SOCKET_DIRECTORIES[0]));
     }
     let own_name = || Some(nix::unistd::User::from_uid(nix::unistd::geteuid()).ok()??.name);
-    let user = config.get_user().map(str::to_owned).or_else(|| variable("PGUSER")).or_else(own_name);
-    let user = user.context("this user has no name\n  set PGUSER")?;
-    let database =
-        config.get_dbname().map(str::to_owned).or_else(|| variable("PGDATABASE")).unwrap_or(user.clone());
+    let user = settings.remove("user").or_else(own_name).context("this user has no name\n  set PGUSER")?;
+    let database = settings.remove("dbname").unwrap_or(user.clone());
     config.user(&user).dbname(&database);
-    if let (None, Some(options)) = (config.get_options(), variable("PGOPTIONS")) {
-        config.options(&options);
-    }
     if config.get_application_name().is_none() {
-        config.application_name(&variable("PGAPPNAME").unwrap_or("tracer".to_owned()));
+        config.application_name("tracer");
     }
-    if config.get_connect_timeout().is_none() {
-        let seconds = variable("PGCONNECT_TIMEOUT")
-            .and_then(|seconds| seconds.parse().ok())
-            .filter(|&seconds| seconds > 0);
-        config.connect_timeout(Duration::from_secs(seconds.unwrap_or(30)));
-    }
+    let timeout = config.get_connect_timeout().copied().unwrap_or(DEFAULT_TIMEOUT);
+    config.connect_timeout(timeout);
     let from_file = || {
-        let path = variable("PGPASSFILE").or_else(|| Some(variable("HOME")? + "/.pgpass"))?;
         let host = host_of(&config);
         let host = if SOCKET_DIRECTORIES.contains(&host.as_str()) { "localhost" } else { &host };
-        stored_password(Path::new(&path), [host, &port_of(&config).to_string(), &database, &user])
+        stored_password(Path::new(&password_file?), [host, &port_of(&config).to_string(), &database, &user])
     };
-    if let (None, Some(password)) = (config.get_password(), variable("PGPASSWORD").or_else(from_file)) {
+    if let (None, Some(password)) = (config.get_password(), from_file()) {
         config.password(password);
     }
     let is_local = config.get_hostaddrs().is_empty()
         && config.get_hosts().iter().all(|host| matches!(host, Host::Unix(_)));
-    let setting = |name: &str| {
-        let value = tls_settings.get(name).filter(|value| !value.is_empty()).cloned();
-        value.or_else(|| variable(&format!("PG{}", name.to_uppercase())))
-    };
+    let setting = |name: &str| tls_settings.get(name).cloned();
     let (mode, tls) = if is_local { None } else { tls::prepare(setting, variable("HOME"))? }.unzip();
     config.ssl_mode(mode.unwrap_or(SslMode::Disable));
-    Ok(Address { config, tls })
+    let patience = timeout.saturating_mul(config.get_hosts().len() as u32);
+    Ok(Address { config, tls, patience })
 }
 
 pub fn describe(config: &Config) -> String {
@@ -153,6 +158,10 @@ mod tests {
         assert_eq!(
             (describe(&config).as_str(), config.get_ssl_mode()),
             ("database bob at other:8", SslMode::Prefer)
+        );
+        assert_eq!(
+            describe(&resolve("postgres://other/t", variables).unwrap().config),
+            "database t at other:7"
         );
     }
 }

@@ -243,6 +243,7 @@ impl<D: Appender> Sink for Loader<D> {
                 let command = data["command"].to_string().into();
                 size += self.processes.put([(*pid).into(), (*ns_pid).into(), Cell::text(name), command]);
             }
+            Note::ThreadName { .. } => self.context = None,
             Note::Stop { .. } => self.is_complete = true,
             _ => {}
         }

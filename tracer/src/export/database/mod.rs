@@ -100,9 +100,9 @@ pub trait Rows: Default + Send + 'static {
 /// Whether a destination is a connection URL or a string of `key=value`, rather than a file.
 pub fn is_postgres(destination: &OsStr) -> bool {
     let text = destination.to_string_lossy().trim().to_lowercase();
-    let beginnings =
-        ["postgres://", "postgresql://", "host=", "hostaddr=", "port=", "dbname=", "user=", "sslmode="];
-    beginnings.iter().any(|beginning| text.starts_with(beginning))
+    // Other tools' spellings, such as `jdbc:postgresql`, are refused later; as a file's name they would be printed.
+    let is_scheme = |scheme: &str| scheme.contains("postgres") && !scheme.contains('/');
+    text.split_once("://").is_some_and(|(scheme, _)| is_scheme(scheme)) || settings::begins_with_key(&text)
 }
 
 /// Deletes the collections of a name, or one of them. Returns how many collections and calls there were.

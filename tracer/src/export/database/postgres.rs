@@ -3,6 +3,7 @@
 use std::error::Error;
 use std::fmt::Write as _;
 use std::io::{self, Write};
+use std::sync::mpsc;
 
 use anyhow::{Result, anyhow};
 use bytes::BytesMut;
@@ -30,7 +31,20 @@ pub struct Postgres {
 impl Postgres {
     /// What the URL leaves out, or all if it is empty, comes from the `PG` variables.
     pub fn connect(url: &str) -> Result<Self> {
-        let Address { config, tls } = address::resolve(url, |name| std::env::var(name).ok())?;
+        let address = address::resolve(url, |name| std::env::var(name).ok())?;
+        let (name, patience) = (address::describe(&address.config), address.patience);
+        // The client's own timeout ends with the socket's opening, and a stuck server may accept that.
+        let (sender, outcome) = mpsc::channel();
+        std::thread::spawn(move || drop(sender.send(Self::log_in(address))));
+        outcome.recv_timeout(patience).map_err(|_| {
+            anyhow!(
+                "cannot connect to {name}: no answer within {patience:?}\n  \
+                 check the server, or allow more seconds by PGCONNECT_TIMEOUT"
+            )
+        })?
+    }
+
+    fn log_in(Address { config, tls, .. }: Address) -> Result<Self> {
         let name = address::describe(&config);
         let error = match tls.map_or_else(|| config.connect(NoTls), |tls| config.connect(tls)) {
             Ok(client) => return Ok(Self { client, name }),

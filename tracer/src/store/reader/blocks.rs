@@ -24,6 +24,10 @@ impl Trace {
         self.unread.drain(place..).next().map(|(_, block)| block.header)
     }
 
+    pub(crate) fn unread(&self) -> impl Iterator<Item = &Header> {
+        self.unread.iter().map(|(_, block)| &block.header)
+    }
+
     /// Before the first reading: passes over the blocks that are well before a time. Returns whether there were any.
     pub(crate) fn skip_to_near(&mut self, time_ns: u64) -> bool {
         // The clock may have been set back between two runs, so the oldest block that fits is taken.
