@@ -79,6 +79,23 @@ fn dead_babbling_and_stuck_services_leave_the_recording_whole() {
 }
 
 #[test]
+fn what_a_service_misses_at_the_end_is_counted() {
+    let sandbox = Sandbox::for_work();
+    let services =
+        r#"--service 'exec <&-; touch deaf' --service 'cat > events; yes | head -n 20000; cat last'"#;
+    sandbox.write("last", r#"{"command":"mark","text":"bye"}"#);
+    let (mut target, recording) = attach(&sandbox, services);
+    wait_until("one has closed its input", || sandbox.path("deaf").exists());
+    target.ask("func,5");
+    let log = recording.stop();
+    let lost: u64 = log.split("deaf` lost ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap();
+    // The calls and the stop; earlier notes may have reached its pipe.
+    assert!(lost >= 11, "{log}");
+    assert_has(&log, &["1 command of the service `cat > events;", "came too late"]);
+    assert!(!log.contains("did not finish"), "{log}");
+}
+
+#[test]
 fn a_runtime_service_steers_within_its_rights() {
     let (sandbox, mut collector) = (Sandbox::for_work(), Collector::start());
     let commands = r#"{"command":"probe_add","spec":"./work:main"}
@@ -139,13 +156,9 @@ fn the_simple_example_logs_slow_calls() {
 fn a_detached_collection_keeps_its_service_and_lets_go_of_the_terminal() {
     let sandbox = Sandbox::for_work();
     let mut target = sandbox.start("./work");
-    // This returns only once nothing holds its stderr.
-    sandbox
-        .tracer(&format!(
-            "--probe ./libwork.so:func --pid {} --overhead off --detach --service 'cat > events'",
-            target.pid()
-        ))
-        .succeeded();
+    // This returns only once nothing holds its stderr, or its stdout by another number.
+    let options = format!("--probe ./libwork.so:func --pid {} --overhead off --detach", target.pid());
+    sandbox.run(&format!(r#"sh -c '"$0" {options} --service "cat > events" 7>&1' tracer"#)).succeeded();
     target.ask("func,7");
     sandbox.ctl("stop");
     assert_eq!(count(&lines(&read(&sandbox, "events")), "exit", "func"), 7);

@@ -84,6 +84,10 @@ fn keys_sort_search_exclude_and_take_a_snapshot_at_80_by_24() {
     terminal.wait_for_rows("q quit", &["func", "nap", "other"]);
     terminal.press("Home Down x");
     terminal.wait_for_text(&["excluded work._.nap"]);
+    sandbox.ctl("filter remove work._.nap");
+    terminal.press("u");
+    terminal.wait_for_text(&["work._.nap is no longer excluded"]);
+    sandbox.ctl("filter exclude work._.nap");
     terminal.press("d");
     terminal.wait_for_text(&["manual"]);
     terminal.press("?");

@@ -13,6 +13,7 @@ use super::view::{Action, View};
 use super::{POLL_INTERVAL, Sample, draw};
 use crate::daemon::client;
 use crate::daemon::protocol::Request;
+use crate::spec::Pattern;
 use crate::text::say;
 
 const KEY_PATIENCE: Duration = Duration::from_millis(50);
@@ -97,7 +98,20 @@ fn watch(
     Ok(None)
 }
 
+fn is_excluded(name: &str, pattern: &str) -> Result<bool> {
+    let status = client::ask(Some(name), &Request::Status)?.status.context("the reply holds no status")?;
+    let pattern: Pattern = pattern.parse()?;
+    let mut entries = status.settings.steering.exclude.iter().filter_map(|entry| entry.parse().ok());
+    Ok(entries.any(|entry| pattern.is_same_as(&entry)))
+}
+
 fn outcome(name: &str, request: &Request) -> String {
+    // Removing it would otherwise take it off the add list.
+    if let Request::FilterRemove { pattern, .. } = request
+        && is_excluded(name, pattern).is_ok_and(|is_excluded| !is_excluded)
+    {
+        return format!("{pattern} is no longer excluded");
+    }
     match (client::ask(Some(name), request), request) {
         (Err(error), _) => format!("error: {}", error.to_string().lines().next().unwrap_or_default()),
         (Ok(reply), Request::FilterExclude { pattern }) => format!("excluded {pattern}; {}", reply.message),

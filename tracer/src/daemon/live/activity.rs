@@ -51,10 +51,10 @@ impl Watch {
         for period in periods {
             let Rates { calls, amounts: [errors, total_ns, self_ns], is_estimated } =
                 self.smoothers.entry(period.function.index).or_default().rates(&period, seconds);
-            let Period { function, tally, seen, weight, .. } = period;
+            let Period { function, tally, total, seen, weight, .. } = period;
             let row = rows.entry(&function.name).or_default();
             row.estimated |= is_estimated;
-            row.calls += tally.counted.saturating_add(tally.estimated.unwrap_or(0));
+            row.calls += total;
             row.calls_per_second += calls;
             row.errors_per_second += errors;
             row.total_ns_per_second += total_ns as u64;

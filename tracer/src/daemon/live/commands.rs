@@ -107,7 +107,9 @@ impl Commands {
             self.account.obeyed.fetch_add(1, Relaxed);
             return Ok(());
         };
-        if !error.is::<Stopping>() {
+        if error.is::<Stopping>() {
+            self.account.late.fetch_add(1, Relaxed);
+        } else {
             self.pay(LEAST_PRICE);
             if self.account.refused.fetch_add(1, Relaxed) < MAX_WARNINGS {
                 warn(format!("a command of the service `{}` is refused: {error:#}", self.account.name));
@@ -137,8 +139,6 @@ impl Commands {
                 "a service may not send that command\n  it has mark, metric, snapshot, meter_flag, filter_add, filter_exclude, filter_remove and filter_set"
             ),
         };
-        // Once the collection is stopping, a service's last words must not keep it from ending.
-        ensure!(!self.orders.is_closed(), Stopping);
         self.pay(price);
         let (reply, answer) = oneshot::channel();
         self.orders.blocking_send(Order { request, is_privileged: false, reply }).map_err(|_| Stopping)?;
@@ -149,6 +149,10 @@ impl Commands {
     }
 
     fn pay(&mut self, price: Duration) {
+        // Once the collection is stopping, a service's last words must not keep it from ending.
+        if self.orders.is_closed() {
+            return;
+        }
         let now = Instant::now();
         self.paid_until = self.paid_until.max(now) + price;
         std::thread::sleep((self.paid_until - now).saturating_sub(BURST));

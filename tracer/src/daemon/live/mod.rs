@@ -16,6 +16,7 @@ mod service;
 pub mod statsd;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -101,7 +102,7 @@ impl Live {
                 Source::Runtime(service) => (Box::new(service::WithCommands { service, commands }), None),
                 Source::Process(write) => {
                     let shell = process::shell(&name, collection, user, outputs.is_detached);
-                    let (process, feeder) = Process::start(shell, write, commands)
+                    let (process, feeder) = Process::start(shell, write, commands, Arc::clone(&account))
                         .with_context(|| format!("cannot start the service `{name}`"))?;
                     (Box::new(feeder), Some(process))
                 }
@@ -201,6 +202,13 @@ impl Live {
             let lost = account.undelivered();
             if lost > 0 {
                 warn(format!("the service `{}` lost {}", account.name, counted(lost, "event")));
+            }
+            let late = account.late.load(Relaxed);
+            if late > 0 {
+                let (name, commands) = (&account.name, counted(late, "command"));
+                warn(format!(
+                    "{commands} of the service `{name}` came too late: the collection was stopping"
+                ));
             }
         }
     }

@@ -23,6 +23,8 @@ pub struct Account {
     dropped: AtomicU64,
     pub obeyed: AtomicU64,
     pub refused: AtomicU64,
+    /// Commands that came when the collection was stopping.
+    pub late: AtomicU64,
     queued_size: AtomicUsize,
     has_ended: AtomicBool,
 }
@@ -39,6 +41,11 @@ impl Account {
     /// Dropped, or still waiting.
     pub fn undelivered(&self) -> u64 {
         self.offered.load(Relaxed).saturating_sub(self.delivered.load(Relaxed))
+    }
+
+    /// These were handed to the service, but went no further.
+    pub fn take_back(&self, events: u64) {
+        self.delivered.store(self.delivered.load(Relaxed).saturating_sub(events), Relaxed);
     }
 
     pub fn status(&self) -> ServiceStatus {

@@ -4,10 +4,13 @@ use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::ops::ControlFlow;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStdin, Command, Stdio};
+use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 
+use super::batch::is_counted;
+use super::outlet::Account;
 use super::{Commands, Service};
 use crate::daemon::protocol::{Request, VERSION};
 use crate::daemon::{User, launch};
@@ -24,7 +27,15 @@ pub fn shell(script: &str, collection: &str, user: Option<&User>, is_detached: b
     // In a group of its own, it outlives the terminal's interrupt and so gets the last events.
     command.env("TRACER_NAME", collection).stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0);
     if is_detached {
+        // Whoever reads a pipe that the daemon inherited would wait for the service's end.
         command.stderr(Stdio::null());
+        // SAFETY: it is a plain system call, and closes nothing before the `exec`.
+        unsafe {
+            command.pre_exec(|| {
+                libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
+                Ok(())
+            })
+        };
     }
     command
 }
@@ -41,6 +52,7 @@ impl Process {
         mut command: Command,
         write: WriteEvent,
         mut commands: Commands,
+        account: Arc<Account>,
     ) -> io::Result<(Self, Feeder)> {
         let mut process = Self { child: command.spawn()?, has_told_of_ending: false };
         let pipes = process.child.stdin.take().zip(process.child.stdout.take());
@@ -50,7 +62,10 @@ impl Process {
             // Refusals are counted and reported where they happen.
             requests(BufReader::new(stdout)).for_each(|request| drop(commands.submit(request)));
         })?;
-        Ok((process, Feeder { out: BufWriter::new(stdin), write, time_ns: 0, is_broken: false }))
+        Ok((
+            process,
+            Feeder { out: BufWriter::new(stdin), write, account, time_ns: 0, is_broken: false, unwritten: 0 },
+        ))
     }
 
     pub fn pid(&self) -> u32 {
@@ -111,15 +126,27 @@ fn parse(line: &[u8]) -> Result<Request> {
 pub struct Feeder {
     out: BufWriter<ChildStdin>,
     write: WriteEvent,
+    account: Arc<Account>,
     /// That of the last event.
     time_ns: u64,
     is_broken: bool,
+    /// Events that came once the pipe had broken.
+    unwritten: u64,
+}
+
+impl Drop for Feeder {
+    fn drop(&mut self) {
+        let _ = self.out.flush();
+        let buffered = self.out.buffer().iter().filter(|&&byte| byte == b'\n').count();
+        self.account.take_back(self.unwritten + buffered as u64);
+    }
 }
 
 impl Consumer for Feeder {
     fn event(&mut self, event: &Event) -> ControlFlow<()> {
         self.time_ns = event.time_ns();
         self.is_broken = self.is_broken || (self.write)(&mut self.out, event).is_err();
+        self.unwritten += u64::from(self.is_broken && is_counted(event));
         if self.is_broken { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     }
 }

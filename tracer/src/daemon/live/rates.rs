@@ -19,7 +19,8 @@ struct Step {
     /// The totals at its end.
     counted: u64,
     estimated: u64,
-    seen_calls: u64,
+    /// The calls that `amounts` are of.
+    judged_calls: f64,
     amounts: [f64; 3],
 }
 
@@ -29,17 +30,23 @@ struct Step {
 pub struct Smoother(VecDeque<Step>);
 
 impl Smoother {
-    pub fn rates(&mut self, Period { tally, calls, seen, weight, .. }: &Period, seconds: f64) -> Rates {
+    pub fn rates(
+        &mut self,
+        Period { function, tally, calls, seen, weight, .. }: &Period,
+        seconds: f64,
+    ) -> Rates {
         let amounts = [seen.errors, seen.total_ns, seen.self_ns].map(|amount| amount as f64);
         match tally.estimated.filter(|_| !matches!(tally.mode, Mode::Excluded | Mode::Disabled)) {
             Some(estimated) => {
-                self.0.push_back(Step {
-                    seconds,
-                    counted: tally.counted,
-                    estimated,
-                    seen_calls: seen.calls,
-                    amounts,
-                });
+                let counted = tally.counted;
+                let judged_calls = match self.0.back() {
+                    // The calls that fail its test add nothing, on purpose.
+                    Some(last) if function.when.is_some() => {
+                        counted.saturating_sub(last.counted) as f64 / weight
+                    }
+                    _ => seen.calls as f64,
+                };
+                self.0.push_back(Step { seconds, counted, estimated, judged_calls, amounts });
                 self.0.drain(..self.0.len().saturating_sub(SMOOTHED_PERIODS + 1));
             }
             None => self.0.clear(),
@@ -58,9 +65,9 @@ impl Smoother {
         let sum = |figure: &dyn Fn(&Step) -> f64| self.0.iter().skip(1).map(figure).sum::<f64>();
         let calls =
             (last.counted - first.counted).saturating_add(last.estimated.saturating_sub(first.estimated));
-        let (calls, seen_calls) =
-            (calls as f64 / sum(&|step| step.seconds), sum(&|step| step.seen_calls as f64));
-        let amounts = [0, 1, 2].map(|index| sum(&|step| step.amounts[index]) / seen_calls.max(1.0) * calls);
+        let (calls, judged_calls) =
+            (calls as f64 / sum(&|step| step.seconds), sum(&|step| step.judged_calls));
+        let amounts = [0, 1, 2].map(|index| sum(&|step| step.amounts[index]) / judged_calls.max(1.0) * calls);
         Some(Rates { calls, amounts, is_estimated: true })
     }
 }
@@ -71,18 +78,26 @@ mod tests {
     use super::*;
     use crate::model::{Function, Tally};
 
-    #[test]
-    fn a_revised_estimate_does_not_make_a_busy_function_look_idle() {
-        let (mut smoother, function) = (Smoother::default(), &Function::default());
-        let rates = [(10, 0), (20, 900), (30, 180)].map(|(counted, estimated)| {
+    /// After three seconds, in each of which ten calls are counted and five of them fail.
+    fn smoothed(function: &Function, seen_calls: u64) -> (f64, [f64; 3], bool) {
+        let mut smoother = Smoother::default();
+        let [.., rates] = [(10, 0), (20, 900), (30, 180)].map(|(counted, estimated)| {
             let tally =
                 Tally { counted, estimated: Some(estimated), mode: Mode::Disarmed, ..Tally::default() };
-            let seen = Seen { calls: 10, errors: 5, total_ns: 70, ..Seen::default() };
-            smoother.rates(&Period { function, tally, calls: 0, seen, weight: 1.0 }, 1.0)
+            let seen = Seen { calls: seen_calls, errors: 5, total_ns: 70, ..Seen::default() };
+            smoother.rates(&Period { function, tally, calls: 0, total: 0, seen, weight: 1.0 }, 1.0)
         });
-        assert_eq!(
-            (rates[2].calls, rates[2].amounts, rates[2].is_estimated),
-            (100.0, [50.0, 700.0, 0.0], true)
-        );
+        (rates.calls, rates.amounts, rates.is_estimated)
+    }
+
+    #[test]
+    fn a_revised_estimate_does_not_make_a_busy_function_look_idle() {
+        assert_eq!(smoothed(&Function::default(), 10), (100.0, [50.0, 700.0, 0.0], true));
+    }
+
+    #[test]
+    fn the_calls_that_pass_a_test_do_not_stand_for_the_others() {
+        let function = Function { when: Some("error".to_owned()), ..Function::default() };
+        assert_eq!(smoothed(&function, 5), (100.0, [50.0, 700.0, 0.0], true));
     }
 }

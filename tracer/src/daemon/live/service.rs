@@ -46,7 +46,7 @@ pub struct Pulse {
     /// The share of the traced processes' CPU time that the probes took in the last second.
     pub overhead: f64,
     /// What is in force.
-    pub settings: Settings,
+    pub settings: Arc<Settings>,
     pub(crate) functions: Arc<[Function]>,
     /// By function number.
     pub(crate) tallies: Vec<(u32, Tally)>,

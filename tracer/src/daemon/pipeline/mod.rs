@@ -24,7 +24,7 @@ use super::protocol::Progress;
 use super::recorder::Recorder;
 use super::triggers::Triggers;
 use crate::kernel::{Record, Rings, Tables, monotonic_ns};
-use crate::model::{Consumer, Event, Note, Tally};
+use crate::model::{Consumer, Event, Note, Settings, Tally};
 use crate::symbols::processes::Mapping;
 
 const MS: u64 = 1_000_000;
@@ -70,6 +70,8 @@ pub struct Pipeline {
     /// The most that a checkpoint may take of a file.
     checkpoint_size: usize,
     settings: Option<Note>,
+    /// The same, for pulses to share: thousands may wait for a stalled service.
+    shared_settings: Arc<Settings>,
     definitions: Vec<Note>,
     /// By name: the notes of the functions that are disabled.
     disabled: BTreeMap<String, Note>,
@@ -107,6 +109,7 @@ impl Pipeline {
             clock_offset_ns,
             checkpoint_size,
             settings: None,
+            shared_settings: Arc::default(),
             definitions: Vec::new(),
             disabled: BTreeMap::new(),
             tallies: Vec::new(),
@@ -223,7 +226,10 @@ impl Pipeline {
             Message::Note(note) => {
                 self.note(time_ns, &note);
                 match &note {
-                    Note::Settings(_) => self.settings = Some(note),
+                    Note::Settings(settings) => {
+                        self.shared_settings = Arc::new((**settings).clone());
+                        self.settings = Some(note);
+                    }
                     Note::Definition { .. } => self.definitions.push(note),
                     Note::Disabled { name, .. } => drop(self.disabled.insert(name.clone(), note)),
                     _ => {}

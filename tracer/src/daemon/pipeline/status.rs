@@ -1,9 +1,11 @@
 //! What the pipeline tells `ctl` and the live outputs about itself.
 
+use std::sync::Arc;
+
 use super::Pipeline;
 use crate::daemon::live::Pulse;
 use crate::daemon::protocol::{OpenCall, Progress, Thread};
-use crate::model::{Mode, Note, Tally};
+use crate::model::{Mode, Tally};
 
 impl Pipeline {
     pub(super) fn progress(&self) -> Progress {
@@ -51,11 +53,8 @@ impl Pipeline {
             let counted = self.tables.function(number).calls.get();
             (counted != 0 || tally.throttled).then_some((number, Tally { counted, ..*tally }))
         });
-        let settings = match &self.settings {
-            Some(Note::Settings(settings)) => (**settings).clone(),
-            _ => Default::default(),
-        };
-        let (overhead, tallies) = (self.overhead, tallies.collect());
+        let (overhead, settings, tallies) =
+            (self.overhead, Arc::clone(&self.shared_settings), tallies.collect());
         Pulse { time_ns, events, lost, overhead, settings, tallies, ..Pulse::default() }
     }
 }

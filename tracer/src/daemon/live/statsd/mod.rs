@@ -199,7 +199,7 @@ mod tests {
         for index in 0..MAX_FUNCTIONS + 7 {
             let function = &Function { name: format!("a.b.f{index}"), ..Function::default() };
             let (tally, seen) = (Tally::default(), Seen::default());
-            statsd.add_function(Period { function, tally, calls: 2, seen, weight: 1.0 });
+            statsd.add_function(Period { function, tally, calls: 2, total: 2, seen, weight: 1.0 });
         }
         statsd.functions.flush(&mut statsd.datagrams);
         let sent = statsd.datagrams.take().join("\n");
