@@ -134,6 +134,9 @@ fn calls_that_a_view_hides_are_no_silence() {
         let findings = Findings::of(&sandbox, &format!("analyze {view}"));
         ["incomplete-history", "no-activity"].iter().for_each(|pattern| findings.lacks(pattern));
     }
+    record(&sandbox, "named", "--probe ./cases:gui::draw", "./cases hands-over");
+    let main = &sandbox.events("named").into_iter().find(|event| event["kind"] == "enter").unwrap()["tid"];
+    Findings::of(&sandbox, &format!("analyze named --tid {main}")).lacks("no-activity");
     let sandbox = case("silence");
     Findings::of(&sandbox, "analyze --filter net").find("discontinuity", &["In this view, thread cases"]);
 }

@@ -58,6 +58,15 @@ fn a_crash_is_new_where_the_working_run_only_throws() {
 }
 
 #[test]
+fn a_gate_sees_a_throw_behind_an_error_and_does_not_pass_for_want_of_evidence() {
+    let sandbox = case("fails-and-throws");
+    record(&sandbox, "good", CASES, "./cases fails-and-throws near");
+    sandbox.tracer("diff good tracer.data --fail-on exception").failed(3, &["licence", "app._.require"]);
+    record(&sandbox, "sampled", &format!("{CASES} --sample 2"), "./cases fails-and-throws near");
+    sandbox.tracer("diff sampled tracer.data --fail-on new-error").failed(1, &["nothing to judge"]);
+}
+
+#[test]
 fn a_warm_up_that_the_working_trace_has_overwritten_is_not_unfamiliar() {
     let sandbox = case("warm-up");
     record(&sandbox, "wrapped", &format!("{CASES} --max-size 64KiB --files 2"), "./cases warm-up");

@@ -195,7 +195,10 @@ impl<'a> Kind<'a> {
                 "{} fails with {code} in {in_bad} of {bad_calls} calls; in the working run only in {in_good} of {good_calls}.",
                 self.name
             );
-            Finding::new("error-distribution", 78, summary)
+            Finding {
+                is_throw: code == THROWN.to_string(),
+                ..Finding::new("error-distribution", 78, summary)
+            }
         } else {
             let (what, times) = (if self.bad.len() == 1 { &failure.label } else { self.name }, often(in_bad));
             let summary = format!(
@@ -214,6 +217,7 @@ fn new_errors(mut novel: Vec<Novel>) -> Vec<Finding> {
     novel.sort_by_key(|novel| {
         (novel.failure.first_end_ns, std::cmp::Reverse(novel.failure.first.time_ns), novel.name)
     });
+    let thrower = novel.iter().find(|error| error.code == THROWN.to_string()).map(|error| error.name);
     let mut causes: Vec<(Novel, Vec<&str>)> = Vec::new();
     for error in novel {
         let own = error.failure.first;
@@ -230,6 +234,9 @@ fn new_errors(mut novel: Vec<Novel>) -> Vec<Finding> {
     let is_telling = |(error, callers): &(Novel, Vec<&str>)| !error.is_kindred || !callers.is_empty();
     let first =
         causes.iter().position(is_telling).filter(|&index| causes[index].0.success.is_some()).unwrap_or(0);
+    let first_throw = thrower.and_then(|thrower| {
+        causes.iter().position(|(error, callers)| error.name == thrower || callers.contains(&thrower))
+    });
     let finding = |(index, (error, callers)): (usize, &(Novel, Vec<&str>))| {
         let Novel { name, code, failure, success, .. } = *error;
         let times = if failure.count > 1 { format!(" {}", often(failure.count)) } else { String::new() };
@@ -253,14 +260,14 @@ fn new_errors(mut novel: Vec<Novel>) -> Vec<Finding> {
         };
         Finding {
             counterpart: success,
-            is_throw: code == THROWN.to_string(),
+            is_throw: Some(index) == first_throw,
             ..Finding::new("new-error", weight, summary).about(name).at(failure.first)
         }
     };
     causes
         .iter()
         .enumerate()
-        .filter(|(index, _)| *index < MAX_LISTED || *index == first)
+        .filter(|(index, _)| *index < MAX_LISTED || [Some(first), first_throw].contains(&Some(*index)))
         .map(finding)
         .collect()
 }

@@ -213,10 +213,10 @@ pub fn compare(good: &Run, bad: &Run, thresholds: Thresholds) -> Comparison {
     findings.extend(components::findings(&pair, &findings));
     findings.extend(latency::findings(&pair, thresholds));
     findings.sort_by(|one, other| (rank(one), &one.summary).cmp(&(rank(other), &other.summary)));
-    let is_known = |name| good.coverage.is_whole_name(name) && !good.coverage.is_reselected;
-    let is_possible = findings.iter().any(Finding::is_anomaly)
-        || bad.profile.activities.iter().any(|activity| is_known(&activity.name));
-    let obstacle = "The working trace has no function's calls in full, so the runs cannot be compared. \
+    let is_known = |name| good.profile.named(name).is_some() && good.coverage.is_whole_name(name);
+    let is_possible = !good.coverage.is_reselected
+        && bad.profile.activities.iter().any(|activity| is_known(&activity.name));
+    let obstacle = "The working trace has no function's calls in full, so it cannot show what is new. \
                     Record it with fixed probes and no sampling or metering, or --keep the functions that matter.";
     let remarks = (!is_possible).then(|| obstacle.to_owned()).into_iter().chain(pair.remarks()).collect();
     Comparison { findings, remarks, is_possible }

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::{RHYTHM_EVENTS, Thresholds, best};
 use crate::analyze::tables::ByFunction;
-use crate::analyze::{Analyzer, Coverage, Finding, Place};
+use crate::analyze::{Analyzer, Coverage, Finding, InView, Place};
 use crate::model::{Call, End, Event, Note};
 use crate::text::{counted, duration, some_of};
 
@@ -154,7 +154,8 @@ impl Analyzer for Inactivity {
         for (function, pulse) in
             self.functions.iter().filter_map(|(function, pulse)| Some((function, pulse.as_ref()?)))
         {
-            if !stopped_pids.contains(&pulse.last.pid) && coverage.is_whole(function) {
+            let is_all_seen = coverage.is_whole(function) && coverage.in_view != InView::Part;
+            if is_all_seen && !stopped_pids.contains(&pulse.last.pid) {
                 findings.extend(
                     self.stopped(&function.name, pulse, coverage)
                         .map(|finding| finding.about(&function.name)),

@@ -92,7 +92,7 @@ impl Verdict {
         ensure!(
             self.is_judged || !options.is_gate(),
             "--fail-on had nothing to judge\n  {}",
-            self.conclusion()
+            self.remarks.first().map_or("", String::as_str)
         );
         printed?;
         Ok(ExitCode::SUCCESS)
