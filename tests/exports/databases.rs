@@ -64,6 +64,8 @@ fn postgres_is_found_by_its_variables_and_takes_many_exports_at_once() {
     };
     export("wrong").failed(1, &["cannot connect to database postgres", "password authentication failed"]);
     std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(|| export(PASSWORD).succeeded()))));
+    let second = format!("host=/absent,{} port={} user=ann password={PASSWORD}", server.host(), server.port);
+    sandbox.tracer(&format!("export -o '{second} dbname=postgres'")).succeeded();
     let absent =
         sandbox.tracer(&format!("export -o {}x", server.url())).failed(1, &["\"postgresx\" does not exist"]);
     assert!(!absent.stderr.contains(PASSWORD));
@@ -75,7 +77,7 @@ fn postgres_is_found_by_its_variables_and_takes_many_exports_at_once() {
 fn a_server_that_never_answers_is_given_up_and_no_password_is_shown() {
     let (sandbox, mute) = (shop::recorded("1"), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
     let words = format!(
-        "password={PASSWORD} host=127.0.0.1 port={} connect_timeout=1",
+        "keepalives=1 password={PASSWORD} host=127.0.0.1 port={} connect_timeout=1",
         mute.local_addr().unwrap().port()
     );
     for (destination, said) in [

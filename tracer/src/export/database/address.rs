@@ -1,5 +1,7 @@
 //! Finds a PostgreSQL server as `psql` does: by a URL, then the `PG` variables, then the password file.
 
+use std::fmt::Display;
+use std::net::ToSocketAddrs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
@@ -32,22 +34,32 @@ const VARIABLES: [(&str, &str); 13] = [
 /// Where distributions put the socket, and where PostgreSQL itself does.
 const SOCKET_DIRECTORIES: [&str; 2] = ["/var/run/postgresql", "/tmp"];
 
+/// One server.
 pub struct Address {
     pub config: Config,
     pub tls: Option<MakeRustlsConnect>,
-    /// For connecting and logging in, to any of its hosts.
-    pub patience: Duration,
 }
 
-pub fn resolve(url: &str, variable: impl Fn(&str) -> Option<String>) -> Result<Address> {
+impl Address {
+    /// For connecting and logging in. The client gives each of a name's addresses its own timeout.
+    pub fn patience(&self) -> Duration {
+        let addresses = match (self.config.get_hostaddrs(), self.config.get_hosts()) {
+            ([], [Host::Tcp(name)]) => (name.as_str(), 0).to_socket_addrs().map_or(1, Iterator::count),
+            _ => 1,
+        };
+        self.config.get_connect_timeout().unwrap_or(&DEFAULT_TIMEOUT).saturating_mul(addresses as u32)
+    }
+}
+
+fn misunderstood(cause: impl Display) -> anyhow::Error {
+    anyhow!("cannot understand the connection URL: {cause}\n  write it as postgres://USER@HOST:PORT/DATABASE")
+}
+
+/// The servers to try, in turn.
+pub fn resolve(url: &str, variable: impl Fn(&str) -> Option<String>) -> Result<Vec<Address>> {
     let variable = |name: &str| variable(name).filter(|value| !value.is_empty());
-    let misunderstood = |cause: String| {
-        anyhow!(
-            "cannot understand the connection URL: {cause}\n  write it as postgres://USER@HOST:PORT/DATABASE"
-        )
-    };
-    let mut settings = settings::parse(url).map_err(|error| misunderstood(error.to_string()))?;
-    if let Some(addresses) = settings.get("hostaddr").cloned() {
+    let mut settings = settings::parse(url).map_err(misunderstood)?;
+    if let Some(addresses) = settings.get("hostaddr").filter(|addresses| !addresses.is_empty()).cloned() {
         // TLS needs a name for each server.
         settings.entry("host".to_owned()).or_insert(addresses);
     }
@@ -61,9 +73,16 @@ pub fn resolve(url: &str, variable: impl Fn(&str) -> Option<String>) -> Result<A
             settings.entry(key.to_owned()).or_insert(value);
         }
     }
+    let servers = settings::for_each_server(&settings).map_err(misunderstood)?;
+    servers.into_iter().map(|settings| complete(settings, variable("HOME"))).collect()
+}
+
+fn complete(mut settings: Settings, home: Option<String>) -> Result<Address> {
+    // An empty value has kept its variable out, and now asks for the default.
+    settings.retain(|_, value| !value.is_empty());
     let tls_settings: Settings =
         settings.extract_if(.., |key, _| tls::SETTINGS.contains(&key.as_str())).collect();
-    let password_file = settings.remove("passfile").or_else(|| Some(variable("HOME")? + "/.pgpass"));
+    let password_file = settings.remove("passfile").or_else(|| Some(home.clone()? + "/.pgpass"));
     let mut config: Config = settings::to_words(&settings).parse().map_err(|error: postgres::Error| {
         let cause = std::error::Error::source(&error).map(ToString::to_string).unwrap_or_default();
         misunderstood(cause + ", in it or in a PG variable")
@@ -93,10 +112,9 @@ pub fn resolve(url: &str, variable: impl Fn(&str) -> Option<String>) -> Result<A
     let is_local = config.get_hostaddrs().is_empty()
         && config.get_hosts().iter().all(|host| matches!(host, Host::Unix(_)));
     let setting = |name: &str| tls_settings.get(name).cloned();
-    let (mode, tls) = if is_local { None } else { tls::prepare(setting, variable("HOME"))? }.unzip();
+    let (mode, tls) = if is_local { None } else { tls::prepare(setting, home)? }.unzip();
     config.ssl_mode(mode.unwrap_or(SslMode::Disable));
-    let patience = timeout.saturating_mul(config.get_hosts().len() as u32);
-    Ok(Address { config, tls, patience })
+    Ok(Address { config, tls })
 }
 
 pub fn describe(config: &Config) -> String {
@@ -148,20 +166,27 @@ mod tests {
             "PGPASSFILE" => Some(file.path().display().to_string()),
             _ => None,
         };
-        let config = resolve("POSTGRES:///shop", variables).unwrap().config;
+        let config = resolve("POSTGRES:///shop", variables).unwrap().remove(0).config;
         assert_eq!(
             (describe(&config).as_str(), config.get_password()),
             ("database shop at db:7", Some(&b"a:b"[..]))
         );
         assert_eq!(config.get_ssl_mode(), SslMode::Require);
-        let config = resolve("postgresql://bob:secret@other:8?sslmode=allow", variables).unwrap().config;
+        let config =
+            resolve("postgresql://bob:secret@other:8?sslmode=allow", variables).unwrap().remove(0).config;
         assert_eq!(
             (describe(&config).as_str(), config.get_ssl_mode()),
             ("database bob at other:8", SslMode::Prefer)
         );
-        assert_eq!(
-            describe(&resolve("postgres://other/t", variables).unwrap().config),
-            "database t at other:7"
-        );
+        for (url, servers) in [
+            ("postgres://other/t", &["t at other:7"][..]),
+            ("postgres://a:8,b/t", &["t at a:8", "t at b:5432"]),
+            ("host=a,b dbname=t", &["t at a:7", "t at b:7"]),
+            ("host='' dbname=t", &["t at /var/run/postgresql:7"]),
+        ] {
+            let found = resolve(url, variables).unwrap().into_iter().map(|server| describe(&server.config));
+            assert!(found.eq(servers.iter().map(|server| format!("database {server}"))), "{url}");
+        }
+        assert!(resolve("host=a,b,c port=1,2", variables).is_err());
     }
 }

@@ -102,7 +102,7 @@ pub fn is_postgres(destination: &OsStr) -> bool {
     let text = destination.to_string_lossy().trim().to_lowercase();
     // Other tools' spellings, such as `jdbc:postgresql`, are refused later; as a file's name they would be printed.
     let is_scheme = |scheme: &str| scheme.contains("postgres") && !scheme.contains('/');
-    text.split_once("://").is_some_and(|(scheme, _)| is_scheme(scheme)) || settings::begins_with_key(&text)
+    text.split_once("://").is_some_and(|(scheme, _)| is_scheme(scheme)) || settings::has_key(&text)
 }
 
 /// Deletes the collections of a name, or one of them. Returns how many collections and calls there were.

@@ -31,8 +31,18 @@ pub struct Postgres {
 impl Postgres {
     /// What the URL leaves out, or all if it is empty, comes from the `PG` variables.
     pub fn connect(url: &str) -> Result<Self> {
-        let address = address::resolve(url, |name| std::env::var(name).ok())?;
-        let (name, patience) = (address::describe(&address.config), address.patience);
+        let mut failures = Vec::new();
+        for address in address::resolve(url, |name| std::env::var(name).ok())? {
+            match Self::log_in_in_time(address) {
+                Ok(database) => return Ok(database),
+                Err(error) => failures.push(format!("{error:#}")),
+            }
+        }
+        Err(anyhow!(failures.join("\n")))
+    }
+
+    fn log_in_in_time(address: Address) -> Result<Self> {
+        let (name, patience) = (address::describe(&address.config), address.patience());
         // The client's own timeout ends with the socket's opening, and a stuck server may accept that.
         let (sender, outcome) = mpsc::channel();
         std::thread::spawn(move || drop(sender.send(Self::log_in(address))));
@@ -44,7 +54,7 @@ impl Postgres {
         })?
     }
 
-    fn log_in(Address { config, tls, .. }: Address) -> Result<Self> {
+    fn log_in(Address { config, tls }: Address) -> Result<Self> {
         let name = address::describe(&config);
         let error = match tls.map_or_else(|| config.connect(NoTls), |tls| config.connect(tls)) {
             Ok(client) => return Ok(Self { client, name }),

@@ -27,10 +27,13 @@ const USUAL_KEYS: [&str; 15] = [
     "sslkey",
 ];
 
-/// None is empty.
 pub type Settings = BTreeMap<String, String>;
 
-pub fn begins_with_key(text: &str) -> bool {
+pub fn has_key(text: &str) -> bool {
+    begins_with_key(text) || text.split_whitespace().any(begins_with_key)
+}
+
+fn begins_with_key(text: &str) -> bool {
     text.split_once('=').is_some_and(|(key, _)| USUAL_KEYS.contains(&key.trim()))
 }
 
@@ -46,7 +49,21 @@ pub fn parse(text: &str) -> Result<Settings> {
     };
     let is_key = |key: &str| key.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_');
     ensure!(pairs.iter().all(|(key, _)| is_key(key)), "a key is not in small letters");
-    Ok(pairs.into_iter().filter(|(_, value)| !value.is_empty()).collect())
+    Ok(pairs.into_iter().collect())
+}
+
+/// Takes apart the lists of hosts and ports. One port may serve all hosts.
+pub fn for_each_server(settings: &Settings) -> Result<Vec<Settings>> {
+    let list = |key: &str| settings.get(key).map_or("", String::as_str).split(',').collect::<Vec<_>>();
+    let mut servers = vec![settings.clone(); list("host").len()];
+    for key in ["host", "hostaddr", "port"] {
+        let values = list(key);
+        ensure!([1, servers.len()].contains(&values.len()), "there is not one `{key}` for each host");
+        for (server, value) in servers.iter_mut().zip(values.into_iter().cycle()) {
+            server.insert(key.to_owned(), value.to_owned());
+        }
+    }
+    Ok(servers)
 }
 
 /// In the form that the client reads.
@@ -62,6 +79,11 @@ fn of_url(text: &str) -> Result<Vec<(String, String)>> {
     let (user, rest) = text.split_once('@').filter(|(head, _)| is_user(head)).unwrap_or(("", text));
     let ((user, password), (rest, query)) = (halves(user, ':'), halves(rest, '?'));
     let (servers, database) = halves(rest, '/');
+    // Else the rest of a password with a slash would be printed as the database's name.
+    ensure!(
+        !database.contains('@'),
+        "`/` in a password must be written %2F, and `@` in a database's name %40"
+    );
     let (hosts, ports): (Vec<_>, Vec<_>) = servers.split(',').map(host_and_port).unzip();
     let [hosts, ports] =
         [hosts, ports].map(|all| if all.concat().is_empty() { String::new() } else { all.join(",") });
@@ -72,6 +94,7 @@ fn of_url(text: &str) -> Result<Vec<(String, String)>> {
         ("port", &ports),
         ("dbname", database),
     ];
+    pairs.retain(|(_, value)| !value.is_empty());
     for pair in query.split('&').filter(|pair| !pair.is_empty()) {
         pairs.push(pair.split_once('=').context("a parameter has no `=`")?);
     }
@@ -166,6 +189,7 @@ mod tests {
     fn no_error_repeats_a_password() {
         for text in [
             "postgresql+x://ann:s3cret@db?a=b",
+            "postgres://ann:/s3cret@db/t",
             "password='s3cret",
             "password=my s3cret word=x",
             "password=my s3cret",
