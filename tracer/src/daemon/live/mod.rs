@@ -192,9 +192,12 @@ impl Live {
         };
         let is_sending = || self.senders.iter().any(|account| !account.has_ended());
         let deadline = Instant::now() + GRACE;
-        while (is_sending() || self.services.iter().any(is_busy)) && Instant::now() < deadline {
-            tokio::time::sleep(Duration::from_millis(5)).await;
-        }
+        wait_while(deadline, || is_sending() || self.services.iter().any(is_busy)).await;
+        // What an ended service has started may hold its output open.
+        let ended =
+            || self.services.iter().filter(|service| !is_busy(service)).flat_map(|(_, process)| process);
+        ended().for_each(Process::end_group);
+        wait_while(deadline, || !ended().all(Process::is_heard_out)).await;
         for service @ (account, _) in &self.services {
             if is_busy(service) {
                 warn(format!("the service `{}` did not finish within {GRACE:?}", account.name));
@@ -211,6 +214,12 @@ impl Live {
                 ));
             }
         }
+    }
+}
+
+async fn wait_while(deadline: Instant, holds: impl Fn() -> bool) {
+    while holds() && Instant::now() < deadline {
+        tokio::time::sleep(Duration::from_millis(5)).await;
     }
 }
 

@@ -5,6 +5,7 @@ use std::ops::ControlFlow;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStdin, Command, Stdio};
 use std::sync::Arc;
+use std::thread::JoinHandle;
 
 use anyhow::{Result, anyhow};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
@@ -45,6 +46,8 @@ pub struct Process {
     /// It is reaped only then, so until then its id can be nobody else's.
     child: Child,
     has_told_of_ending: bool,
+    /// Reads its commands.
+    listener: Option<JoinHandle<()>>,
 }
 
 impl Process {
@@ -54,14 +57,15 @@ impl Process {
         mut commands: Commands,
         account: Arc<Account>,
     ) -> io::Result<(Self, Feeder)> {
-        let mut process = Self { child: command.spawn()?, has_told_of_ending: false };
+        let mut process = Self { child: command.spawn()?, has_told_of_ending: false, listener: None };
         let pipes = process.child.stdin.take().zip(process.child.stdout.take());
         let (stdin, stdout) = pipes.expect("both are piped");
-        std::thread::Builder::new().name("tracer-commands".to_owned()).spawn(move || {
+        let listener = std::thread::Builder::new().name("tracer-commands".to_owned()).spawn(move || {
             let _ = rustix::process::setpriority_process(None, 0);
             // Refusals are counted and reported where they happen.
             requests(BufReader::new(stdout)).for_each(|request| drop(commands.submit(request)));
         })?;
+        process.listener = Some(listener);
         Ok((
             process,
             Feeder { out: BufWriter::new(stdin), write, account, time_ns: 0, is_broken: false, unwritten: 0 },
@@ -70,6 +74,15 @@ impl Process {
 
     pub fn pid(&self) -> u32 {
         self.child.id()
+    }
+
+    pub fn end_group(&self) {
+        let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
+    }
+
+    /// Whether all that it wrote has been read.
+    pub fn is_heard_out(&self) -> bool {
+        self.listener.as_ref().is_none_or(JoinHandle::is_finished)
     }
 
     /// How it ended, in words.
@@ -89,7 +102,7 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
+        self.end_group();
         // It may have left its group.
         let _ = self.child.kill().and_then(|()| self.child.wait());
     }
