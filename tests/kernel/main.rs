@@ -1,5 +1,5 @@
-//! The tracer on a real kernel, as root. It runs on the build machine without `guest`, and in the guests without `host`
-//! and `shipping`.
+//! The tracer on a real kernel, as root. It runs on the build machine without `guest` and `systemd`, and in the guests
+//! without `host` and `shipping`.
 
 mod arming;
 mod budget;
@@ -15,6 +15,7 @@ mod shipping;
 mod snapshots;
 mod storage;
 mod symbols;
+mod systemd;
 mod values;
 
 use rustix::process::Signal;

@@ -46,16 +46,19 @@ fn the_unit_is_sound_and_appends_across_restarts() {
         .replace("/var/lib/tracer/", "");
     let capabilities = setting("CapabilityBoundingSet").to_lowercase().replace(' ', ",").replace("cap_", "+");
     sandbox.write("shop.toml", "[product]\nname = 'shop'\n[[event]]\nprobe = './libwork.so:func(n: i64)'\n[options]\nmax-size = '4MiB'");
+    let mut old = sandbox.start("./work");
+    sandbox.install(&fixture("libwork.so"), "libwork.so");
     for calls in [3, 4] {
         // The unit's own mount namespace makes every other process look as if it were in a container.
         let recording = Recording::start(&mut sandbox.command(&format!(
             "unshare --mount setpriv --no-new-privs --bounding-set -all,{capabilities} {line}"
         )));
         sandbox.run(&format!("./work func,{calls}")).succeeded();
+        old.ask("func,10");
         recording.signal(Signal::TERM);
         recording.wait();
     }
-    sandbox.report("shop").assert_exact(&[("shop._.func", 7)]);
+    sandbox.report("shop").assert_exact(&[("shop._.func", 27)]);
 }
 
 #[test]
@@ -66,6 +69,8 @@ fn doctor_tries_the_kernel_and_names_the_fix() {
         |name: &str| found["checks"].as_array().unwrap().iter().find(|check| check["name"] == name).unwrap();
     assert_eq!([&found["can_record"], &check("values")["status"]], [&json!(true), &json!("ok")]);
     assert_has(check("probe cost")["detail"].as_str().unwrap(), &["us a recorded call"]);
+    sandbox.run("chmod 777 run").succeeded();
+    assert_has(&sandbox.tracer("doctor").failed(1, &[]).stdout, &["FAILED   sockets", "fix: make it root's"]);
     let unprivileged = sandbox.tracer_as(NOBODY, "doctor").failed(1, &[]);
     assert_has(&unprivileged.stdout, &["FAILED   privileges", "fix: sudo tracer doctor"]);
 }
@@ -89,6 +94,11 @@ fn two_capabilities_suffice_and_the_command_gets_neither() {
         &with("+bpf,+perfmon", "-- grep CapEff /proc/self/status").succeeded().stdout,
         &["0000000000000000"],
     );
+    // Kernels since July 2025 refuse this.
+    let by_perf = with("+bpf,+perfmon", "--attach perf -- ./work func,5");
+    assert!(by_perf.status.success() || by_perf.stderr.contains("CAP_SYS_ADMIN"), "{}", by_perf.stderr);
+    std::os::unix::fs::chown(sandbox.path("run"), Some(0), None).unwrap();
+    with("+bpf,+perfmon", "-- ./work func,5").failed(1, &["set TRACER_RUNTIME_DIR"]);
     for one in ["+bpf", "+perfmon"] {
         with(one, "-- ./work func,5").failed(1, &["needs root"]);
     }

@@ -18,6 +18,9 @@ const VERDICT: &str = "guest verdict: ";
 /// All but the first three save time. Code that stays at one address is translated only once.
 const KERNEL_OPTIONS: &str =
     "console=ttyS0 quiet panic=-1 mitigations=off rcupdate.rcu_expedited=1 init_on_alloc=0 norandmaps";
+const SYSTEMD: [&str; 2] = ["/lib/systemd/systemd", "/bin/systemctl"];
+/// Runs `/init` once more, for the tests that need systemd as process 1.
+const SUITE_UNIT: &str = "[Service]\nExecStart=/init\nStandardOutput=tty\n";
 /// A guest that prints nothing for this long has hung.
 const SILENCE_LIMIT: Duration = Duration::from_secs(400);
 
@@ -26,7 +29,7 @@ pub fn run_suite(all_series: &[&str], setting: &Setting, suite: &Path, filters: 
     if all_series.is_empty() {
         return Ok(());
     }
-    apt::install("the guests", &["busybox-static", "cpio", "xz-utils"])?;
+    apt::install("the guests", &["busybox-static", "cpio", "systemd", "xz-utils"])?;
     if !on_path("qemu-system-x86_64") {
         apt::install("the guests", &["qemu-system-x86"])?;
     }
@@ -121,17 +124,25 @@ fn pack(
         fs::create_dir_all(target.parent().context("no parent")?)?;
         fs::copy(source, target).map(drop).with_context(|| format!("cannot copy {}", source.display()))
     };
+    let package = setting.binary.ancestors().nth(3).context("the binary is in no package")?;
     for (source, target) in [
         (Path::new("/bin/busybox"), "bin/busybox"),
-        (&setting.binary, "tracer"),
+        (&setting.binary, "usr/bin/tracer"),
+        (&package.join("usr/lib/systemd/system/tracer@.service"), "etc/systemd/system/tracer@.service"),
+        (&package.join("DEBIAN/prerm"), "prerm"),
         (suite, "suite"),
         (&kernel.join("dummy.ko"), "dummy.ko"),
     ] {
         put(source, target)?;
     }
-    let needed =
-        Command::new("ldd").args([&setting.binary, suite, &setting.fixtures.join("foo_app")]).text()?;
-    let is_system_library = |word: &&str| word.starts_with("/lib") || word.starts_with("/usr/lib");
+    SYSTEMD.iter().try_for_each(|program| put(Path::new(program), program))?;
+    for (name, text) in [("suite.service", SUITE_UNIT), ("sysinit.target", "[Unit]\n")] {
+        fs::write(root.join("etc/systemd/system").join(name), text)?;
+    }
+    let programs = [&setting.binary, suite, &setting.fixtures.join("foo_app")];
+    let needed = Command::new("ldd").args(programs).args(SYSTEMD).text()?;
+    let is_system_library =
+        |word: &&str| (word.starts_with("/lib") || word.starts_with("/usr/lib")) && !word.ends_with(':');
     needed
         .split_whitespace()
         .filter(is_system_library)
@@ -139,11 +150,15 @@ fn pack(
     let init = format!(
         "#!/bin/busybox sh\n\
          /bin/busybox --install -s /bin\n\
-         export PATH=/bin TRACER_TEST_GUEST=1 TRACER_TEST_BINARY=/tracer TRACER_TEST_FIXTURES=/fixtures\n\
+         export PATH=/bin TRACER_TEST_GUEST=1 TRACER_TEST_BINARY=/usr/bin/tracer TRACER_TEST_FIXTURES=/fixtures\n\
+         suite() {{ /suite --test-threads=1 --color never --nocapture \"$@\"; }}\n\
+         if [ $$ = 1 ]; then\n\
          mkdir -p /proc /sys /dev /tmp\n\
          mount -t proc none /proc; mount -t sysfs none /sys; mount -t devtmpfs none /dev; mount -t tmpfs none /tmp\n\
          mount -t cgroup2 none /sys/fs/cgroup; mount -t tracefs none /sys/kernel/tracing; ifconfig lo up\n\
-         /suite --test-threads=1 --color never --nocapture --skip host:: --skip shipping:: {} && ! dmesg | grep -E 'BUG:|Oops|WARNING:.* at '\n\
+         suite --skip host:: --skip shipping:: --skip systemd:: {} && touch /etc/machine-id &&\n\
+         exec /lib/systemd/systemd --unit=suite.service --default-standard-output=tty --show-status=no\n\
+         else suite systemd:: && ! dmesg | grep -E 'BUG:|Oops|WARNING:.* at '; fi\n\
          echo {VERDICT}$?\n\
          poweroff -f\n",
         filters.join(" ")

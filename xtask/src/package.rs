@@ -1,6 +1,7 @@
 //! `cargo xtask package`
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -15,6 +16,13 @@ const COMPLETIONS: [(&str, &str); 3] = [
     ("bash", "bash-completion/completions/tracer"),
     ("zsh", "zsh/vendor-completions/_tracer"),
     ("fish", "fish/vendor_completions.d/tracer.fish"),
+];
+
+/// Once the package is gone, nothing would be left to steer or stop its collections.
+const MAINTAINER_SCRIPTS: [(&str, &str); 3] = [
+    ("postinst", "systemctl daemon-reload"),
+    ("prerm", r#"[ "$1" != remove ] || systemctl stop 'tracer@*'"#),
+    ("postrm", "systemctl daemon-reload"),
 ];
 
 pub struct Packages {
@@ -42,6 +50,11 @@ pub fn build() -> Result<Packages> {
         .current_dir(&root)
         .run()?;
     write(&root.join("DEBIAN/control"), control(scratch.path())?)?;
+    for (name, line) in MAINTAINER_SCRIPTS {
+        let path = root.join("DEBIAN").join(name);
+        write(&path, format!("#!/bin/sh\nif [ -d /run/systemd/system ]; then {line} || true; fi\n"))?;
+        fs::set_permissions(path, fs::Permissions::from_mode(0o755))?;
+    }
     Command::new("dpkg-deb")
         .args(["--root-owner-group", "-Zgzip", "--build"])
         .arg(&root)
@@ -56,7 +69,7 @@ pub fn unpack(packages: &Packages) -> Result<PathBuf> {
     if root.exists() {
         fs::remove_dir_all(&root)?;
     }
-    Command::new("dpkg-deb").arg("--extract").arg(&packages.deb).arg(&root).run()?;
+    Command::new("dpkg-deb").arg("--raw-extract").arg(&packages.deb).arg(&root).run()?;
     Ok(root)
 }
 

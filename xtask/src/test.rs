@@ -52,7 +52,11 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             "the tests on real programs",
             &["sqlite3", "bpftrace", "python3", "jq", "systemd", "mount", "util-linux"],
         )?;
-        setting.as_root("kernel", &[])?.args(["--skip", "guest::"]).args(&arguments.filters).run()?;
+        setting
+            .as_root("kernel", &[])?
+            .args(["--skip", "guest::", "--skip", "systemd::"])
+            .args(&arguments.filters)
+            .run()?;
     }
     if wants(Stage::Analysis) {
         analysis::test(&setting, &arguments.filters)?;

@@ -10,6 +10,7 @@ use rustix::thread::CapabilitySet;
 use serde::Serialize;
 
 use super::output::{print_json, stdout};
+use crate::daemon::prepare_directory;
 use crate::kernel::{Attach, Guardian, Kernel, Trial, check_privileges};
 use crate::plan::seccomp_sees_trampoline;
 use crate::symbols::processes::Cgroup;
@@ -201,6 +202,10 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let mut checks = Checks::default();
     checks.of_system();
     if checks.of_privileges()? {
+        match prepare_directory() {
+            Ok(directory) => checks.ok("sockets", format!("kept in {}", directory.display())),
+            Err(error) => checks.error("sockets", Status::Failed, &error),
+        }
         // SAFETY: no thread has been started.
         let guardian = unsafe { Guardian::start() }?;
         match Trial::run(guardian, RING_SIZE) {

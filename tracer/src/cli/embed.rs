@@ -79,6 +79,7 @@ impl Recorder {
             std::fs::read_dir("/proc/self/task")?.count() == 1,
             "the recorder forks, and this program has other threads\n  start them later, such as from a service's first pulse"
         );
+        super::keep_capabilities_from_children();
         let Verb::Record(arguments) = super::parse(words)?.verb else { unreachable!("the verb was given") };
         super::record::run_with(*arguments, self.services)
     }

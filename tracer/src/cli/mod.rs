@@ -127,13 +127,17 @@ pub fn main() -> ExitCode {
     })
 }
 
+/// Those that were lent to the tracer are not for the commands that it starts.
+fn keep_capabilities_from_children() {
+    let _ = rustix::thread::clear_ambient_capability_set();
+}
+
 fn run(words: Vec<OsString>) -> anyhow::Result<ExitCode> {
     let succeeded = |result: anyhow::Result<()>| result.map(|()| ExitCode::SUCCESS);
     if words.get(1..).is_some_and(|topic| topic == ["help", "meter"]) {
         return succeeded(meter_help::print().map_err(Into::into));
     }
-    // Capabilities that were lent to the tracer are not for the commands that it starts.
-    let _ = rustix::thread::clear_ambient_capability_set();
+    keep_capabilities_from_children();
     let cli = parse(words)?;
     if cli.verbose && log::set_logger(&Diagnostics).is_ok() {
         log::set_max_level(log::LevelFilter::Debug);

@@ -35,6 +35,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use launch::{Launched, User, detach};
+pub use registry::prepare_directory;
 pub use run::{Outcome, record};
 
 use crate::kernel::{Attach, KernelAttach};

@@ -5,12 +5,30 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsE
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
 const MAX_NAME_LENGTH: usize = 64;
 
 pub fn directory() -> PathBuf {
     std::env::var_os("TRACER_RUNTIME_DIR").map_or_else(|| "/run/tracer".into(), PathBuf::from)
+}
+
+/// Creates it if need be, and checks that nobody else can plant a socket there.
+pub fn prepare_directory() -> Result<PathBuf> {
+    let (directory, uid) = (directory(), rustix::process::geteuid());
+    if DirBuilder::new().mode(0o755).create(&directory).is_ok() {
+        fs::set_permissions(&directory, Permissions::from_mode(0o755))?;
+    }
+    let (name, elsewhere) =
+        (directory.display(), "set TRACER_RUNTIME_DIR to a directory of your own, with mode 755");
+    let metadata = fs::metadata(&directory)
+        .map_err(|error| anyhow!("cannot keep a control socket in {name}: {error}\n  {elsewhere}"))?;
+    ensure!(
+        metadata.uid() == uid.as_raw() && metadata.mode() & 0o022 == 0,
+        "another user can write to {name}\n  {}",
+        if uid.is_root() { "make it root's, with mode 755" } else { elsewhere }
+    );
+    Ok(directory)
 }
 
 pub fn socket_path(name: &str) -> Result<PathBuf> {
@@ -42,23 +60,7 @@ pub struct Claim {
 impl Claim {
     /// Takes the name, or with none the first free one of `default`, `default-2`, ...
     pub fn new(name: Option<&str>) -> Result<Self> {
-        let directory = directory();
-        let advice = || {
-            format!(
-                "cannot keep a control socket in {}; set TRACER_RUNTIME_DIR to another directory",
-                directory.display()
-            )
-        };
-        if DirBuilder::new().mode(0o755).create(&directory).is_ok() {
-            fs::set_permissions(&directory, Permissions::from_mode(0o755))?;
-        }
-        let metadata = fs::metadata(&directory).with_context(advice)?;
-        let is_ours = metadata.uid() == rustix::process::geteuid().as_raw() && metadata.mode() & 0o022 == 0;
-        ensure!(
-            is_ours,
-            "another user can write to {}\n  make it root's, with mode 755",
-            directory.display()
-        );
+        prepare_directory()?;
         names().iter().for_each(|name| clean_up(name));
         if let Some(name) = name {
             let Some(claim) = Self::try_new(name)? else {

@@ -1,8 +1,9 @@
 //! Chooses how to attach, and measures what each kind of probe costs, by probing stubs in the tracer itself.
 
+use std::io;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use tracer_common::sample::Rate;
 use tracer_common::site::{Ending, Site};
 use tracer_common::tables::{CALIBRATION_FUNCTION, Function};
@@ -46,7 +47,15 @@ impl Kernel {
         };
         let sites = stubs.into_iter().map(site).collect::<Result<Vec<_>>>()?;
         let links = self.link_user(Path::new("/proc/self/exe"), &sites, Some(std::process::id()), false);
-        let links = links.context("cannot place a uprobe; the kernel needs CONFIG_UPROBE_EVENTS")?;
+        let links = links.map_err(|error| {
+            let fix = match error.downcast_ref().map(io::Error::kind) {
+                Some(io::ErrorKind::PermissionDenied) => {
+                    "this kind of link needs CAP_SYS_ADMIN: run it with sudo"
+                }
+                _ => "the kernel needs CONFIG_UPROBE_EVENTS",
+            };
+            anyhow!("cannot place a uprobe: {error:#}\n  {fix}")
+        })?;
 
         let (settings, function) = (self.tables.settings(), self.tables.function(CALIBRATION_FUNCTION));
         self.tables.set_filters([(CALIBRATION_FUNCTION, true, false)].into_iter());

@@ -61,10 +61,16 @@ impl Survey<'_> {
         let real_path = on_disk.as_ref().map(ObjectFile::real_path).or_else(|_| std::path::absolute(path))?;
         let mapped =
             self.mappings.iter().filter(|mapping| mapping.path == real_path).filter_map(Mapping::open);
-        // Without a scope, a path is the tracer's own, whatever containers keep under the same name.
-        let mapped: Vec<_> = mapped
-            .filter(|file| !file.root.is_foreign() || !matches!(self.search.scope, Scope::Everything))
-            .collect();
+        // Without a scope, a path is the tracer's own, whatever containers keep under the same name. But a service
+        // may have a mount namespace, and yet the same file there.
+        let shares_path = |root: &Root| {
+            let is_same = |own: &ObjectFile| {
+                ObjectFile::open(root, &real_path).is_ok_and(|its| its.identity == own.identity)
+            };
+            !root.is_foreign() || on_disk.as_ref().is_ok_and(is_same)
+        };
+        let is_scoped = !matches!(self.search.scope, Scope::Everything);
+        let mapped: Vec<_> = mapped.filter(|file| is_scoped || shares_path(&file.root)).collect();
         match on_disk {
             Err(error) if mapped.is_empty() => {
                 let whose = if self.root.is_foreign() { " (in the target's container)" } else { "" };
