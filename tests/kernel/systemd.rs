@@ -19,9 +19,10 @@ fn the_unit_outlasts_a_kill_and_ends_with_its_package() {
     let mut work = sandbox.start("./work");
     // No mapping has this path, so the file must be opened as the target sees it.
     std::os::unix::fs::symlink(".", sandbox.path("current")).unwrap();
+    // The service reads this definition too, which its pattern must not match.
     let definition = format!(
         "[product]\nname = 'shop'\n[options]\nprobe = '{}:func'\ncomm = 'work'\noverhead = 'off'\n\
-         service = 'grep -c exit > /var/lib/tracer/seen'",
+         service = 'grep -c duration[_]ns > /var/lib/tracer/seen'",
         sandbox.path("current/libwork.so").display()
     );
     fs::create_dir("/etc/tracer").unwrap();

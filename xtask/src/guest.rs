@@ -19,8 +19,12 @@ const VERDICT: &str = "guest verdict: ";
 const KERNEL_OPTIONS: &str =
     "console=ttyS0 quiet panic=-1 mitigations=off rcupdate.rcu_expedited=1 init_on_alloc=0 norandmaps";
 const SYSTEMD: [&str; 2] = ["/lib/systemd/systemd", "/bin/systemctl"];
-/// Runs `/init` once more, for the tests that need systemd as process 1.
-const SUITE_UNIT: &str = "[Service]\nExecStart=/init\nStandardOutput=tty\n";
+/// The first runs `/init` once more, for the tests that need systemd as process 1. There is no journal.
+const UNITS: [(&str, &str); 3] = [
+    ("suite.service", "[Service]\nExecStart=/init\nStandardOutput=tty\n"),
+    ("sysinit.target", "[Unit]\n"),
+    ("tracer@.service.d/log.conf", "[Service]\nStandardOutput=append:/unit.log\n"),
+];
 /// A guest that prints nothing for this long has hung.
 const SILENCE_LIMIT: Duration = Duration::from_secs(400);
 
@@ -136,7 +140,8 @@ fn pack(
         put(source, target)?;
     }
     SYSTEMD.iter().try_for_each(|program| put(Path::new(program), program))?;
-    for (name, text) in [("suite.service", SUITE_UNIT), ("sysinit.target", "[Unit]\n")] {
+    fs::create_dir(root.join("etc/systemd/system/tracer@.service.d"))?;
+    for (name, text) in UNITS {
         fs::write(root.join("etc/systemd/system").join(name), text)?;
     }
     let programs = [&setting.binary, suite, &setting.fixtures.join("foo_app")];
@@ -157,9 +162,9 @@ fn pack(
          mount -t proc none /proc; mount -t sysfs none /sys; mount -t devtmpfs none /dev; mount -t tmpfs none /tmp\n\
          mount -t cgroup2 none /sys/fs/cgroup; mount -t tracefs none /sys/kernel/tracing; ifconfig lo up\n\
          suite --skip host:: --skip shipping:: --skip systemd:: {} && touch /etc/machine-id &&\n\
-         exec /lib/systemd/systemd --unit=suite.service --default-standard-output=tty --show-status=no\n\
+         exec /lib/systemd/systemd --unit=suite.service --show-status=no\n\
          else suite systemd:: && ! dmesg | grep -E 'BUG:|Oops|WARNING:.* at '; fi\n\
-         echo {VERDICT}$?\n\
+         status=$?; [ $status = 0 ] || cat /unit.log; echo {VERDICT}$status\n\
          poweroff -f\n",
         filters.join(" ")
     );
