@@ -76,13 +76,23 @@ impl Decoder {
         self.now_ns
     }
 
+    #[cfg(feature = "record")]
     pub fn decode(
         &mut self,
         header: &Header,
         packed: &[u8],
         consumer: &mut impl Consumer,
     ) -> Result<ControlFlow<()>, Damage> {
-        let outcome = self.run(header, &header.unpack(packed)?, consumer);
+        self.decode_unpacked(header, &header.unpack(packed)?, consumer)
+    }
+
+    pub fn decode_unpacked(
+        &mut self,
+        header: &Header,
+        raw: &[u8],
+        consumer: &mut impl Consumer,
+    ) -> Result<ControlFlow<()>, Damage> {
+        let outcome = self.run(header, raw, consumer);
         self.stacks.retain(|stack| !stack.calls.is_empty());
         match outcome {
             Ok(()) => Ok(ControlFlow::Continue(())),

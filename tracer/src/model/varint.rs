@@ -15,6 +15,9 @@ pub fn take(bytes: &mut &[u8]) -> Option<u64> {
     let (number, rest) = match **bytes {
         [low @ ..0x80, ref rest @ ..] => (low.into(), rest),
         [low, high @ ..0x80, ref rest @ ..] => (u64::from(low & 0x7f) | u64::from(high) << 7, rest),
+        [low, middle, high @ ..0x80, ref rest @ ..] => {
+            (u64::from(low & 0x7f) | u64::from(middle & 0x7f) << 7 | u64::from(high) << 14, rest)
+        }
         _ => split_long(bytes)?,
     };
     *bytes = rest;
@@ -44,4 +47,22 @@ pub fn put_run(bytes: &mut Vec<u8>, run: &[u8]) {
 pub fn take_run<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
     let length = take(bytes)? as usize;
     bytes.split_off(..length)
+}
+
+#[cfg(all(test, feature = "record"))]
+mod tests {
+    use super::*;
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded(512))]
+        #[test]
+        fn a_number_of_any_length_comes_back_unless_it_is_cut(bits: u64, shift in 0..64u32, rest: Vec<u8>) {
+            let mut bytes = Vec::new();
+            put(&mut bytes, bits >> shift);
+            assert_eq!(take(&mut &bytes[..bytes.len() - 1]), None);
+            bytes.extend(&rest);
+            let mut unread = &bytes[..];
+            assert_eq!((take(&mut unread), unread), (Some(bits >> shift), &rest[..]));
+        }
+    }
 }

@@ -1,5 +1,6 @@
 //! Reads a directory of trace files, or one of them, as one stream of events.
 
+mod ahead;
 #[cfg(feature = "record")]
 mod blocks;
 
@@ -8,10 +9,12 @@ use std::io;
 use std::ops::ControlFlow;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use self::ahead::made_ahead;
 use super::index::{Located, scan};
 use super::names::file_number;
-use crate::format::{Decoder, VERSION};
+use crate::format::{Damage, Decoder, VERSION};
 use crate::model::{Collection, Consumer, Event, GapCause, Note};
 
 const MAX_WARNINGS: usize = 100;
@@ -69,7 +72,7 @@ pub struct Summary {
 
 struct Part {
     path: PathBuf,
-    file: File,
+    file: Arc<File>,
     inode: u64,
     /// Where the next scan starts.
     scanned: u64,
@@ -154,17 +157,28 @@ impl Trace {
             .is_ok_and(|directory| matches!(directory.try_lock_shared(), Err(fs::TryLockError::WouldBlock)))
     }
 
-    /// Hands the events to `consumer`, in time order, until they end or it breaks off.
+    /// Hands the events to `consumer`, in time order, until they end or it breaks off. Meanwhile, a second thread
+    /// decompresses the next blocks.
     pub fn read(&mut self, consumer: &mut impl Consumer) -> Result<&Summary, Error> {
         let total = self.unread.len() as u64;
-        while let Some((part, block)) = self.unread.pop() {
-            if self.read_block(part, block, consumer)?.is_break() {
-                self.unread.clear();
+        let files: Vec<_> = self.parts.iter().map(|part| Arc::clone(&part.file)).collect();
+        let unpack = |(part, block): (usize, Located)| {
+            Ok(block.read(&files[part])?.map(|packed| block.header.unpack(&packed)))
+        };
+        made_ahead(self.unread.clone().into_iter().rev().map(unpack), |payloads| {
+            while let Some((part, block)) = self.unread.pop()
+                && let Some(payload) = payloads.next()
+            {
+                let payload = payload.map_err(|error| Error::Io(self.parts[part].path.clone(), error))?;
+                if payload.is_some_and(|payload| self.read_block(part, block, payload, consumer).is_break()) {
+                    self.unread.clear();
+                }
+                if let Some(tell) = &mut self.on_progress {
+                    tell(total - self.unread.len() as u64, total);
+                }
             }
-            if let Some(tell) = &mut self.on_progress {
-                tell(total - self.unread.len() as u64, total);
-            }
-        }
+            Ok(())
+        })?;
         if let Some(collection) = self.decoder.collection() {
             self.summary.collection.clone_from(collection);
         }
@@ -175,13 +189,10 @@ impl Trace {
         &mut self,
         part: usize,
         block: Located,
+        payload: Result<Vec<u8>, Damage>,
         consumer: &mut impl Consumer,
-    ) -> Result<ControlFlow<()>, Error> {
+    ) -> ControlFlow<()> {
         let (part, sequence) = (&mut self.parts[part], block.header.sequence);
-        let Some(packed) = block.read(&part.file).map_err(|error| Error::Io(part.path.clone(), error))?
-        else {
-            return Ok(ControlFlow::Continue(()));
-        };
         if !block.header.in_ring {
             part.scanned = block.end();
         }
@@ -190,15 +201,13 @@ impl Trace {
             None => (self.summary.wrapped, self.summary.start_ns) = (sequence != 0, block.header.base_ns),
             Some(last) if sequence - last > 1 => {
                 let detail = format!("blocks {} to {} are missing", last + 1, sequence - 1);
-                if self.report_damage(detail, consumer).is_break() {
-                    return Ok(ControlFlow::Break(()));
-                }
+                self.report_damage(detail, consumer)?;
             }
             Some(_) => {}
         }
         let summary = &mut self.summary;
         summary.complete = false;
-        let outcome = self.decoder.decode(&block.header, &packed, &mut |event: &Event| {
+        let mut count = |event: &Event| {
             match event {
                 Event::Enter(_) | Event::Point(_) => summary.events += 1,
                 Event::Exit(_, exit) => summary.events += u64::from(exit.end.is_seen()),
@@ -207,15 +216,16 @@ impl Trace {
                 _ => {}
             }
             consumer.event(event)
-        });
+        };
+        let outcome = payload.and_then(|raw| self.decoder.decode_unpacked(&block.header, &raw, &mut count));
         summary.end_ns = self.decoder.now_ns().max(block.header.base_ns);
-        Ok(outcome.unwrap_or_else(|damage| {
+        outcome.unwrap_or_else(|damage| {
             let (path, offset) = (path.display(), block.offset);
             self.report_damage(
                 format!("{path}: skipped block {sequence} at byte {offset}: {damage}"),
                 consumer,
             )
-        }))
+        })
     }
 
     fn report_damage(&mut self, detail: String, consumer: &mut impl Consumer) -> ControlFlow<()> {
@@ -248,7 +258,7 @@ impl Trace {
                 Ok((inode, file)) => {
                     let scanned =
                         self.parts.iter().find(|part| part.inode == inode).map_or(0, |part| part.scanned);
-                    parts.push(Part { path, file, inode, scanned });
+                    parts.push(Part { path, file: Arc::new(file), inode, scanned });
                 }
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 Err(error) => return Err(Error::Io(path, error)),
