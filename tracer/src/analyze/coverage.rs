@@ -201,7 +201,7 @@ impl Survey {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, call: &Call, time_ns: u64, is_unwound: bool) {
         self.meet(call.function);
         let endings = &mut self.coverage.endings;
@@ -277,7 +277,7 @@ pub(crate) fn selects_alike(one: &Settings, other: &Settings) -> bool {
 }
 
 impl Consumer for Survey {
-    #[inline]
+    #[inline(always)]
     fn event(&mut self, event: &Event) -> ControlFlow<()> {
         let time_ns = event.time_ns();
         // Nothing is known of the time between two runs, or of damaged blocks.

@@ -43,7 +43,7 @@ impl From<Damage> for Halt {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn deliver(consumer: &mut impl Consumer, event: &Event) -> Result<(), Halt> {
     consumer.event(event).continue_value().ok_or(Halt::ConsumerDone)
 }
@@ -164,14 +164,22 @@ impl Decoder {
             }
             let (values, now_ns) = (std::mem::take(&mut values), self.now_ns.saturating_add(times.number()?));
             self.now_ns = now_ns;
+            // Entries and exits are delivered on the spot, where an inlined consumer knows which it has.
             let event = match (operation, self.stacks.get_mut(slot)) {
                 (op::ENTER, Some(stack)) if stack.calls.len() < MAX_DEPTH => {
                     let late = late.take().map(|late: Late| Late { age_ns: late.age_ns.min(now_ns), ..late });
-                    stack.enter(functions, pick(&indexes, operand)?, now_ns, late, values)
+                    deliver(
+                        consumer,
+                        &stack.enter(functions, pick(&indexes, operand)?, now_ns, late, values),
+                    )?;
+                    continue;
                 }
-                (op::EXIT, Some(stack)) => stack
-                    .exit(functions, now_ns, pick(&ENDS, operand)?, numbers.number()?, values)
-                    .ok_or(Damage::Malformed)?,
+                (op::EXIT, Some(stack)) => {
+                    let exit =
+                        stack.exit(functions, now_ns, pick(&ENDS, operand)?, numbers.number()?, values);
+                    deliver(consumer, exit.as_ref().ok_or(Damage::Malformed)?)?;
+                    continue;
+                }
                 (op::POINT, Some(stack)) => stack.point(functions, pick(&indexes, operand)?, now_ns, values),
                 (op::STACK, Some(stack)) if operand <= MAX_DEPTH as u64 => {
                     stack.context.clone_from(&tables.contexts[context_place]);

@@ -70,6 +70,27 @@ pub struct Summary {
     pub warnings: Vec<String>,
 }
 
+/// Keeps a summary of the events that it passes on.
+struct Counting<'a, C> {
+    summary: &'a mut Summary,
+    consumer: &'a mut C,
+}
+
+impl<C: Consumer> Consumer for Counting<'_, C> {
+    #[inline(always)]
+    fn event(&mut self, event: &Event) -> ControlFlow<()> {
+        let summary = &mut self.summary;
+        match event {
+            Event::Enter(_) | Event::Point(_) => summary.events += 1,
+            Event::Exit(_, exit) => summary.events += u64::from(exit.end.is_seen()),
+            Event::Note(_, Note::Gap { lost, .. }) => summary.lost = summary.lost.saturating_add(*lost),
+            Event::Note(_, Note::Stop { .. }) => summary.complete = true,
+            _ => {}
+        }
+        self.consumer.event(event)
+    }
+}
+
 struct Part {
     path: PathBuf,
     file: Arc<File>,
@@ -207,16 +228,7 @@ impl Trace {
         }
         let summary = &mut self.summary;
         summary.complete = false;
-        let mut count = |event: &Event| {
-            match event {
-                Event::Enter(_) | Event::Point(_) => summary.events += 1,
-                Event::Exit(_, exit) => summary.events += u64::from(exit.end.is_seen()),
-                Event::Note(_, Note::Gap { lost, .. }) => summary.lost = summary.lost.saturating_add(*lost),
-                Event::Note(_, Note::Stop { .. }) => summary.complete = true,
-                _ => {}
-            }
-            consumer.event(event)
-        };
+        let mut count = Counting { summary, consumer };
         let outcome = payload.and_then(|raw| self.decoder.decode_unpacked(&block.header, &raw, &mut count));
         summary.end_ns = self.decoder.now_ns().max(block.header.base_ns);
         outcome.unwrap_or_else(|damage| {

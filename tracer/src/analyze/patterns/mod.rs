@@ -83,24 +83,44 @@ impl<A: Analyzer, B: Analyzer> Analyzer for Both<A, B> {
     }
 }
 
+/// Is compiled once for entries and once for exits, so that it asks once what an event is, and not in each of its parts.
+struct ByKind<A>(A);
+
+impl<A: Analyzer> Analyzer for ByKind<A> {
+    fn event(&mut self, event: &Event, coverage: &Coverage) {
+        match event {
+            Event::Enter(_) => self.0.event(event, coverage),
+            Event::Exit(..) => self.0.event(event, coverage),
+            _ => self.0.event(event, coverage),
+        }
+    }
+
+    fn findings(&mut self, coverage: &Coverage) -> Vec<Finding> {
+        self.0.findings(coverage)
+    }
+}
+
+/// Those that make sense for any part of a trace.
+fn of_any_part(thresholds: Thresholds) -> impl Analyzer {
+    let of_outcomes = Both(errors::Errors::new(thresholds), change::Changes::new(thresholds));
+    let of_rhythms = Both(silence::Silences::new(thresholds), blocks::Blocks::new(thresholds));
+    Both(of_outcomes, of_rhythms)
+}
+
 /// Several analyzers as one.
 #[derive(Default)]
 pub struct Suite(pub Vec<Box<dyn Analyzer>>);
 
 impl Suite {
-    /// Those that make sense for any part of a trace.
     pub fn for_part(thresholds: Thresholds) -> Self {
-        let of_outcomes = Both(errors::Errors::new(thresholds), change::Changes::new(thresholds));
-        let of_rhythms = Both(silence::Silences::new(thresholds), blocks::Blocks::new(thresholds));
-        Self(vec![Box::new(Both(of_outcomes, of_rhythms))])
+        Self(vec![Box::new(of_any_part(thresholds))])
     }
 
     pub fn for_trace(thresholds: Thresholds) -> Self {
-        let mut suite = Self::for_part(thresholds);
         let of_halts = Both(history::Histories::new(thresholds), inactivity::Inactivity::new(thresholds));
         let of_shape = Both(regions::Regions::new(thresholds), metadata::Metadata::default());
-        suite.0.push(Box::new(Both(landmarks::Landmarks::default(), Both(of_halts, of_shape))));
-        suite
+        let of_whole = Both(landmarks::Landmarks::default(), Both(of_halts, of_shape));
+        Self(vec![Box::new(ByKind(Both(of_any_part(thresholds), of_whole)))])
     }
 }
 

@@ -50,7 +50,7 @@ impl Silences {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn see(&mut self, call: &Call, time_ns: u64, is_exit: bool, coverage: &Coverage) {
         let quiet_ns = time_ns.saturating_sub(self.last_ns.replace(time_ns).unwrap_or(time_ns));
         // A lull matters only while it could still be most of some thread's pause.
