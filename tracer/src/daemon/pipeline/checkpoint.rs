@@ -21,7 +21,10 @@ impl Pipeline {
             }
         };
         let processes = || assembler.processes.iter();
-        self.settings.iter().for_each(|note| add(&|encoder| encoder.add(&Event::Reminder(now_ns, note))));
+        if let Some(settings) = self.settings.as_deref() {
+            let note = Note::Settings(Box::new(settings.clone()));
+            add(&|encoder| encoder.add(&Event::Reminder(now_ns, &note)));
+        }
         assembler
             .stacks()
             .for_each(|stack| add(&|encoder| encoder.add_stack(stack, &assembler.functions, now_ns)));

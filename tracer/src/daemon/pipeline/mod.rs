@@ -69,9 +69,8 @@ pub struct Pipeline {
     clock_offset_ns: u64,
     /// The most that a checkpoint may take of a file.
     checkpoint_size: usize,
-    settings: Option<Note>,
-    /// The same, for pulses to share: thousands may wait for a stalled service.
-    shared_settings: Arc<Settings>,
+    /// Pulses share them: thousands may wait for a stalled service.
+    settings: Option<Arc<Settings>>,
     definitions: Vec<Note>,
     /// By name: the notes of the functions that are disabled.
     disabled: BTreeMap<String, Note>,
@@ -109,7 +108,6 @@ impl Pipeline {
             clock_offset_ns,
             checkpoint_size,
             settings: None,
-            shared_settings: Arc::default(),
             definitions: Vec::new(),
             disabled: BTreeMap::new(),
             tallies: Vec::new(),
@@ -226,10 +224,7 @@ impl Pipeline {
             Message::Note(note) => {
                 self.note(time_ns, &note);
                 match &note {
-                    Note::Settings(settings) => {
-                        self.shared_settings = Arc::new((**settings).clone());
-                        self.settings = Some(note);
-                    }
+                    Note::Settings(settings) => self.settings = Some(Arc::new((**settings).clone())),
                     Note::Definition { .. } => self.definitions.push(note),
                     Note::Disabled { name, .. } => drop(self.disabled.insert(name.clone(), note)),
                     _ => {}

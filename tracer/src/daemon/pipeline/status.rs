@@ -1,7 +1,5 @@
 //! What the pipeline tells `ctl` and the live outputs about itself.
 
-use std::sync::Arc;
-
 use super::Pipeline;
 use crate::daemon::live::Pulse;
 use crate::daemon::protocol::{OpenCall, Progress, Thread};
@@ -54,7 +52,7 @@ impl Pipeline {
             (counted != 0 || tally.throttled).then_some((number, Tally { counted, ..*tally }))
         });
         let (overhead, settings, tallies) =
-            (self.overhead, Arc::clone(&self.shared_settings), tallies.collect());
+            (self.overhead, self.settings.clone().unwrap_or_default(), tallies.collect());
         Pulse { time_ns, events, lost, overhead, settings, tallies, ..Pulse::default() }
     }
 }
