@@ -35,9 +35,8 @@ struct Preface {
 }
 
 impl Preface {
-    fn of(header: &Header, packed: &[u8]) -> Result<Self, Damage> {
-        let raw = header.unpack(packed)?;
-        let tables = varint::take_run(&mut &raw[..]).ok_or(Damage::Malformed)?;
+    fn of(mut raw: &[u8]) -> Result<Self, Damage> {
+        let tables = varint::take_run(&mut raw).ok_or(Damage::Malformed)?;
         serde_json::from_slice(tables).map_err(|_| Damage::Malformed)
     }
 }
@@ -54,7 +53,8 @@ pub fn walk(trace: &mut Trace, sink: &mut dyn Sink, totals: &mut Totals) -> Resu
     // The number of the block before, if it is in this trace.
     let (mut collection, mut previous) = (None, None);
     while let Some((header, packed)) = trace.next_block(total)? {
-        let Ok(preface) = Preface::of(&header, &packed).map_err(|why| trace.reject(&header, why)) else {
+        let opened = header.unpack(&packed).and_then(|raw| Ok((Preface::of(&raw)?, raw)));
+        let Ok((preface, raw)) = opened.map_err(|why| trace.reject(&header, why)) else {
             continue;
         };
         if collection.as_ref() != Some(&preface.collection) {
@@ -91,7 +91,7 @@ pub fn walk(trace: &mut Trace, sink: &mut dyn Sink, totals: &mut Totals) -> Resu
             }
             walk.missing(if is_damage { "damage" } else { "rotated" }, since_ns, header.base_ns)?;
         }
-        if let Err(why) = walk.block(&header, &packed, preface.functions)? {
+        if let Err(why) = walk.block(&header, &raw, preface.functions)? {
             trace.reject(&header, why);
             walk.missing("damage", walk.run.end_ns, walk.run.end_ns)?;
         }
@@ -104,7 +104,7 @@ impl Walk<'_> {
     fn block(
         &mut self,
         header: &Header,
-        packed: &[u8],
+        raw: &[u8],
         functions: Vec<(u32, Function)>,
     ) -> Result<Result<(), Damage>> {
         if let Err(why) = self.run.holdings().check() {
@@ -116,7 +116,7 @@ impl Walk<'_> {
             .into_iter()
             .try_for_each(|(number, function)| self.run.learn(number, function, self.sink))?;
         let (mut decoder, mut failure) = (Decoder::default(), None);
-        let outcome = decoder.decode(header, packed, &mut |event: &Event| {
+        let outcome = decoder.decode(header, raw, &mut |event: &Event| {
             failure = self.event(event, &numbers).err();
             if failure.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         });

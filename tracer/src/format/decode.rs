@@ -76,17 +76,8 @@ impl Decoder {
         self.now_ns
     }
 
-    #[cfg(feature = "record")]
+    /// `raw` is from [`Header::unpack`].
     pub fn decode(
-        &mut self,
-        header: &Header,
-        packed: &[u8],
-        consumer: &mut impl Consumer,
-    ) -> Result<ControlFlow<()>, Damage> {
-        self.decode_unpacked(header, &header.unpack(packed)?, consumer)
-    }
-
-    pub fn decode_unpacked(
         &mut self,
         header: &Header,
         raw: &[u8],

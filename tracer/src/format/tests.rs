@@ -95,7 +95,7 @@ fn decode(decoder: &mut Decoder, bytes: &[u8]) -> Result<Vec<String>, Damage> {
         events.extend(describe(event));
         ControlFlow::Continue(())
     };
-    decoder.decode(&header, &bytes[HEADER_SIZE..], &mut collect).map(|_| events)
+    decoder.decode(&header, &header.unpack(&bytes[HEADER_SIZE..])?, &mut collect).map(|_| events)
 }
 
 /// Changes a header's bytes, and mends its checksum.

@@ -229,7 +229,7 @@ impl Trace {
         let summary = &mut self.summary;
         summary.complete = false;
         let mut count = Counting { summary, consumer };
-        let outcome = payload.and_then(|raw| self.decoder.decode_unpacked(&block.header, &raw, &mut count));
+        let outcome = payload.and_then(|raw| self.decoder.decode(&block.header, &raw, &mut count));
         summary.end_ns = self.decoder.now_ns().max(block.header.base_ns);
         outcome.unwrap_or_else(|damage| {
             let (path, offset) = (path.display(), block.offset);

@@ -17,7 +17,7 @@ pub fn last_settings(directory: &Directory) -> Option<Settings> {
         let mut blocks = scan(&file, 0).ok()?.blocks;
         blocks.sort_by_key(|block| Reverse(block.header.sequence));
         blocks.iter().find_map(|block| {
-            let (packed, mut last) = (block.read(&file).ok()??, None);
+            let (raw, mut last) = (block.header.unpack(&block.read(&file).ok()??).ok()?, None);
             let mut note_settings = |event: &Event| {
                 if let Event::Note(_, Note::Settings(settings))
                 | Event::Reminder(_, Note::Settings(settings)) = event
@@ -26,7 +26,7 @@ pub fn last_settings(directory: &Directory) -> Option<Settings> {
                 }
                 ControlFlow::Continue(())
             };
-            Decoder::default().decode(&block.header, &packed, &mut note_settings).ok().and(last)
+            Decoder::default().decode(&block.header, &raw, &mut note_settings).ok().and(last)
         })
     })
 }
