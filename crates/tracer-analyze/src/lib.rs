@@ -4,6 +4,7 @@ mod callers;
 pub mod causes;
 mod chance;
 pub mod compare;
+mod ending;
 pub mod message;
 pub mod overview;
 pub mod page;

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use inferno::flamegraph;
 use rustc_hash::FxHashMap;
 use tracer_text::{counted, duration, escape};
-use tracer_trace::model::{Collection, Function, Note, Sample, Thread, Values, Wait};
+use tracer_trace::model::{Collection, Function, Note, OpenWaits, Sample, Thread, Values, Wait};
 
 use crate::output::{Destination, Output};
 use crate::row::{Gap, Row};
@@ -49,7 +49,7 @@ pub struct Stacks {
     /// The current run is of whole processes.
     is_of_processes: bool,
     /// By thread: the wait that was last stated as open, unless it has ended since.
-    open: FxHashMap<u32, Wait>,
+    open: OpenWaits,
     /// By cause.
     missing: BTreeMap<String, Missing>,
 }
@@ -145,10 +145,7 @@ impl Sink for Stacks {
     }
 
     fn wait(&mut self, _: u64, wait: &Wait) -> Result<()> {
-        if self.is_of_processes && wait.is_open {
-            self.open.insert(wait.thread.tid, wait.clone());
-        } else if self.is_of_processes {
-            self.open.remove(&wait.thread.tid);
+        if self.is_of_processes && self.open.see(wait) {
             self.add_wait(wait);
         }
         Ok(())
@@ -175,7 +172,7 @@ impl Sink for Stacks {
     }
 
     fn finish(mut self: Box<Self>) -> Result<()> {
-        std::mem::take(&mut self.open).values().for_each(|wait| self.add_wait(wait));
+        self.open.take().for_each(|wait| self.add_wait(&wait));
         let line = |(stack, self_ns): (&[u32], u64)| {
             let names: Vec<&str> = stack.iter().map(|&place| self.names[place as usize].as_str()).collect();
             format!("{} {self_ns}", names.join(";"))

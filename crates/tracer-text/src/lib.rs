@@ -70,6 +70,11 @@ pub fn percent(share: f64) -> String {
     format!("{}%", (share * 1e5).round() / 1e3)
 }
 
+/// Of a measured part of a whole: `37%`, and never over `100%`.
+pub fn whole_percent(share: f64) -> String {
+    percent((share.min(1.0) * 100.0).round() / 100.0)
+}
+
 /// The first few items, and how many more there are.
 pub fn some_of<T: AsRef<str>>(items: &[T], shown: usize) -> String {
     let first = items.iter().take(shown).map(AsRef::as_ref).collect::<Vec<_>>().join(", ");

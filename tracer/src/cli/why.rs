@@ -11,7 +11,7 @@ use clap::{Args, FromArgMatches};
 use serde_json::{Value, json};
 use tracer_analyze::threads::{ThreadState, WaitGraph, words};
 use tracer_record::startup;
-use tracer_text::{counted, escape, grouped, percent, some_of};
+use tracer_text::{counted, escape, grouped, some_of, whole_percent};
 use tracer_trace::analyzer::Finding;
 use tracer_trace::model::{Event, Frame};
 use tracer_trace::store::Trace;
@@ -215,7 +215,7 @@ fn heading(group: &[&ThreadState]) -> String {
         wait.held_by.first().map(|holder| format!(", held up by {}", words::who(holder))).unwrap_or_default();
     let busy = match first.running_share() {
         share if share >= 0.05 => {
-            format!("; running {} of the time", percent((share * 100.0).round() / 100.0))
+            format!("; running {} of the time", whole_percent(share))
         }
         _ => String::new(),
     };

@@ -1,6 +1,6 @@
 //! `critical-path`: the step of the critical path that has grown the most.
 
-use tracer_text::{duration, grouped, percent};
+use tracer_text::{duration, grouped, whole_percent};
 use tracer_trace::analyzer::Finding;
 use tracer_trace::model::Reason;
 
@@ -56,7 +56,7 @@ pub fn find(good: Subject, bad: Subject, factor: Option<f64>) -> Option<Delay> {
     let starter = ledger.processes.get(&example.place.pid).and_then(|process| ledger.starter_of(process));
     let starter = starter.map(|starter| format!(" (started by {})", starter.name)).unwrap_or_default();
     let delay_ns = if is_own { bad_own_ns - good_own_ns } else { bad_ns - good_ns };
-    let share = percent((100.0 * added_ns as f64 / delay_ns as f64).min(100.0).round() / 100.0);
+    let share = whole_percent(added_ns as f64 / delay_ns as f64);
     let doing = if step.reason.is_some() { example.words.clone() } else { work(good, bad, &step.actor) };
     let length = if ledger.ending().is_some() { "takes" } else { "has not ended after" };
     let summary = format!(

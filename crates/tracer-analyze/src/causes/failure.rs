@@ -12,7 +12,8 @@ use super::Subject;
 use super::inputs::key_of;
 use super::ledger::{Ledger, Usage};
 use super::names::{base_name, is_installed};
-use super::process::{Ending, Failure, Process};
+use super::process::{Failure, Process};
+use crate::ending::Ending;
 use crate::message::often;
 
 const WEIGHT: u8 = 96;

@@ -81,7 +81,6 @@ impl Stuck<'_> {
 
     fn blocked(&self, wait: &Wait) -> Option<Reading> {
         let age_ns = self.age_ns(wait.start_ns)?;
-        let is_writing = ["write", "send"].iter().any(|word| wait.syscall.contains(word));
         let is_quiet_job = self.is_job() && self.age_ns(self.process.active_ns).is_some();
         let is_own_pipe = self.threads.len() > 1
             && !wait.held_by.is_empty()
@@ -93,7 +92,7 @@ impl Stuck<'_> {
         let weight = match wait.reason {
             Reason::FileLock | Reason::Disk | Reason::PageFault => 84,
             _ if wait.syscall.starts_with("open") || wait.syscall == "connect" => 84,
-            Reason::Pipe | Reason::Socket if is_writing => 80,
+            Reason::Pipe | Reason::Socket if wait.is_writing() => 80,
             _ if !is_quiet_job => return None,
             _ if is_traced
                 && self

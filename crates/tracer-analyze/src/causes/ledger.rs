@@ -6,7 +6,8 @@ use tracer_trace::model::{Call, End, Event, Note};
 
 use super::deed::{Deed, Verb};
 use super::names::{is_installed, is_library, is_routine, is_volatile};
-use super::process::{Ending, HANG_UP, Process};
+use super::process::{HANG_UP, Process};
+use crate::ending::Ending;
 
 const MAX_PROCESSES: usize = 1 << 14;
 const MAX_OBJECTS: usize = 1 << 17;
@@ -140,7 +141,7 @@ impl Ledger {
             }
             Note::ProcessExit { pid, status, signal } => {
                 let Some(process) = self.processes.get_mut(pid) else { return };
-                let ending = signal.map_or(Ending::Status(status.unwrap_or(0)), Ending::Signal);
+                let ending = Ending::of(*status, *signal);
                 process.end = Some((ending, Place { time_ns, pid: *pid, tid: *pid, context: None }));
                 (process.connections, process.positions) = Default::default();
                 if !process.has_failed() {

@@ -3,11 +3,9 @@
 //! A thread that another wakes was held up by whatever held that one up, so it takes over the waker's account. That
 //! needs one reading, and no list of events.
 
-use std::collections::BTreeMap;
-
 use rustc_hash::FxHashMap;
 use tracer_trace::analyzer::Place;
-use tracer_trace::model::{Event, Note, Reason, Thread, Wait};
+use tracer_trace::model::{Event, Note, OpenWaits, Reason, Thread, Wait};
 
 use super::ledger::Ledger;
 use super::names::{peer_of, steady};
@@ -55,8 +53,7 @@ pub struct Work {
 #[derive(Default)]
 pub struct Paths {
     accounts: FxHashMap<u32, Account>,
-    /// By thread.
-    unended: BTreeMap<u32, Wait>,
+    open_waits: OpenWaits,
     /// By process: the thread that last made a thread.
     makers: FxHashMap<u32, u32>,
     numbers: FxHashMap<Step, usize>,
@@ -99,16 +96,10 @@ impl Paths {
                     *sum_ns = sum_ns.saturating_add(sample.period_ns);
                 }
             }
-            Event::Wait(_, wait) if wait.is_open && self.unended.len() < MAX_THREADS => {
-                _ = self.unended.insert(wait.thread.tid, wait.clone())
-            }
-            Event::Wait(_, wait) if !wait.is_open => {
-                self.unended.remove(&wait.thread.tid);
-                self.wait(wait, ledger);
-            }
+            Event::Wait(_, wait) if self.open_waits.see(wait) => self.wait(wait, ledger),
             // A child, which is younger, must be booked before the parent that waits for it.
             Event::Note(_, Note::Stop { .. }) => {
-                std::mem::take(&mut self.unended).values().rev().for_each(|wait| self.wait(wait, ledger))
+                self.open_waits.take().rev().for_each(|wait| self.wait(&wait, ledger))
             }
             Event::Note(time_ns, &Note::Fork { pid, tid, child }) => {
                 let account = self.advance(pid, tid, time_ns, ledger).clone();

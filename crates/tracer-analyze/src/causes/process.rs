@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
-use tracer_text::signal_name;
 use tracer_trace::analyzer::Place;
 
 use super::deed::{Deed, Verb};
 use super::names::{base_name, is_installed, is_routine, stem};
+use crate::ending::Ending;
 
 /// Of missing files, and as many of other failures.
 const KEPT_FAILURES: usize = 48;
@@ -83,21 +83,6 @@ pub struct Mention {
     pub object: String,
     pub place: Place,
     pub progress: u64,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Ending {
-    Status(i32),
-    Signal(i32),
-}
-
-impl Ending {
-    pub fn words(self) -> String {
-        match self {
-            Self::Status(status) => format!("exits with status {status}"),
-            Self::Signal(signal) => format!("is ended by {}", signal_name(signal)),
-        }
-    }
 }
 
 #[derive(Default)]

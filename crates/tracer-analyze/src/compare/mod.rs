@@ -10,7 +10,7 @@ use std::collections::HashSet;
 use std::rc::Rc;
 
 pub use profile::Profile;
-use tracer_text::{counted, signal_name};
+use tracer_text::counted;
 use tracer_trace::analyzer::{Finding, rank};
 use tracer_trace::coverage::{Coverage, selects_alike};
 
@@ -84,10 +84,7 @@ impl Run {
     }
 
     fn ending(&self) -> Option<String> {
-        self.profile.ending.map(|(status, signal, _)| match signal {
-            Some(signal) => format!("is ended by {}", signal_name(signal)),
-            None => format!("exits with status {}", status.unwrap_or(0)),
-        })
+        self.profile.ending.map(|(ending, _)| ending.words())
     }
 }
 
@@ -146,7 +143,7 @@ impl Pair<'_> {
     fn different_ending(&self) -> Option<Finding> {
         let (good, bad) = self.good.ending().zip(self.bad.ending()).filter(|(good, bad)| good != bad)?;
         let summary = format!("The failing run {bad}; the working run {good}.");
-        Some(Finding::new("significant-event", Finding::ANOMALY, summary).at(self.bad.profile.ending?.2))
+        Some(Finding::new("significant-event", Finding::ANOMALY, summary).at(self.bad.profile.ending?.1))
     }
 
     /// Why the two cannot be compared at all.

@@ -13,6 +13,7 @@ use tracer_trace::coverage::Coverage;
 use tracer_trace::model::{Call, End, Event, Note};
 
 use super::errors::Outcomes;
+use crate::ending::Ending;
 use crate::message::{Blocking, component, outcome, without_ids};
 use crate::tables::{ByContext, ByFunction, Frames, Times, fingerprint};
 
@@ -117,7 +118,7 @@ pub struct Profile {
     process_names: FxHashMap<u32, String>,
     first_pid: Option<u32>,
     /// How the first process ended: its status or signal.
-    pub ending: Option<(Option<i32>, Option<i32>, Place)>,
+    pub ending: Option<(Ending, Place)>,
 }
 
 impl Profile {
@@ -304,7 +305,7 @@ impl Profile {
                 self.modules.entry(file.to_owned()).or_insert(Module { path: path.clone(), program, place });
             }
             Note::ProcessExit { pid, status, signal } if Some(*pid) == self.first_pid => {
-                self.ending = Some((*status, *signal, place));
+                self.ending = Some((Ending::of(*status, *signal), place));
             }
             _ => {}
         }

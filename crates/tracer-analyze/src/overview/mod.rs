@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 use tracer_trace::analyzer::{Analyzer, Finding};
 use tracer_trace::coverage::Coverage;
-use tracer_trace::model::{Consumer, Event, Function, Mode, Note, Tally, Wait};
+use tracer_trace::model::{Consumer, Event, Function, Mode, Note, OpenWaits, Tally};
 
 pub use self::flames::Flame;
 use self::flames::Flames;
@@ -63,7 +63,7 @@ pub struct Overview {
     /// The trace being read is of whole processes, so its flame graph is of waits and samples.
     is_of_processes: bool,
     /// By thread: the wait that was last stated as open, unless it has ended since.
-    open_waits: FxHashMap<u32, Wait>,
+    open_waits: OpenWaits,
 }
 
 impl Overview {
@@ -87,7 +87,7 @@ impl Overview {
             lanes,
             flames,
             is_of_processes: false,
-            open_waits: FxHashMap::default(),
+            open_waits: OpenWaits::default(),
         }
     }
 

@@ -16,18 +16,13 @@ const FRAMES_SHOWN: usize = 4;
 
 impl Overview {
     pub(super) fn wait(&mut self, wait: &Wait, coverage: &Coverage) {
-        if wait.is_open {
-            self.open_waits.insert(wait.thread.tid, wait.clone());
-        } else {
-            self.open_waits.remove(&wait.thread.tid);
+        if self.open_waits.see(wait) {
             self.add_wait(wait, coverage);
         }
     }
 
     pub(super) fn end_waits(&mut self, coverage: &Coverage) {
-        let mut waits: Vec<Wait> = self.open_waits.drain().map(|(_, wait)| wait).collect();
-        waits.sort_by_key(|wait| wait.thread.tid);
-        waits.iter().for_each(|wait| self.add_wait(wait, coverage));
+        self.open_waits.take().for_each(|wait| self.add_wait(&wait, coverage));
     }
 
     fn add_wait(&mut self, wait: &Wait, coverage: &Coverage) {

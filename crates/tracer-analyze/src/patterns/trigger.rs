@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use tracer_text::{counted, duration, percent};
+use tracer_text::{counted, duration, whole_percent};
 use tracer_trace::analyzer::{Analyzer, Finding, Place};
 use tracer_trace::coverage::Coverage;
 use tracer_trace::model::{Call, Event, Exit, Note, Wait};
@@ -48,6 +48,7 @@ pub struct Trigger {
     condition: String,
     /// As the recorder worded it. It begins with the function's name, if it is about one.
     detail: String,
+    name_length: usize,
     threads: ByContext<Thread>,
     normal: Times,
     failures: u64,
@@ -55,6 +56,12 @@ pub struct Trigger {
     waits: Vec<Wait>,
     /// The latest goroutines that were found parked: when, which, and where.
     parked: VecDeque<(u64, (u32, u64), String)>,
+}
+
+/// A name can have spaces, as `operator bool` has.
+fn name_in(detail: &str) -> &str {
+    let verbs = [" was called", " was unwound", " took ", " failed with ", " has not returned after "];
+    &detail[..verbs.iter().filter_map(|verb| detail.find(verb)).min().unwrap_or(0)]
 }
 
 impl Trigger {
@@ -65,11 +72,23 @@ impl Trigger {
             .clone()
             .filter(|(_, condition, _)| coverage.goes_on && condition.contains(':'))?;
         let (threads, normal, failures, suspect, waits, parked) = Default::default();
-        Some(Self { time_ns, condition, detail, threads, normal, failures, suspect, waits, parked })
+        let name_length = name_in(&detail).len();
+        Some(Self {
+            time_ns,
+            condition,
+            detail,
+            name_length,
+            threads,
+            normal,
+            failures,
+            suspect,
+            waits,
+            parked,
+        })
     }
 
     fn function(&self) -> &str {
-        self.detail.split(' ').next().unwrap_or_default()
+        &self.detail[..self.name_length]
     }
 
     fn short_name(&self) -> &str {
@@ -131,9 +150,7 @@ impl Trigger {
     }
 
     fn account(&self, suspect: &Suspect) -> String {
-        let share = |time_ns: u64| {
-            percent((100.0 * time_ns as f64 / suspect.length_ns.max(1) as f64).min(100.0).round() / 100.0)
-        };
+        let share = |time_ns: u64| whole_percent(time_ns as f64 / suspect.length_ns.max(1) as f64);
         let window = (suspect.place.time_ns, suspect.place.time_ns.saturating_add(suspect.length_ns));
         let is_its = |&&(time_ns, fiber, _): &&(u64, _, String)| {
             suspect.fiber == Some(fiber) && (window.0..=window.1).contains(&time_ns)
@@ -231,5 +248,20 @@ impl Analyzer for Trigger {
         };
         let summary = format!("{}{news}, while {normal}{account}.", suspect.label);
         vec![Finding::new("trigger", WEIGHT, summary).about(self.function()).at(suspect.place)]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_name_is_all_that_comes_before_the_verb() {
+        for (detail, name) in [
+            ("std.basic_ios.operator bool took 3ms", "std.basic_ios.operator bool"),
+            ("db._.open failed with it took too long", "db._.open"),
+            ("db._.took has not returned after 1s on thread 7", "db._.took"),
+            ("no call for 1s", ""),
+        ] {
+            assert_eq!(super::name_in(detail), name);
+        }
     }
 }

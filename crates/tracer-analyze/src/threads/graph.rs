@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
-use tracer_text::{counted, duration, percent};
+use tracer_text::{counted, duration, whole_percent};
 use tracer_trace::analyzer::{Analyzer, Finding, Place};
 use tracer_trace::coverage::Coverage;
 use tracer_trace::model::{Event, Note, Reason, Thread, Values, Wait};
@@ -365,7 +365,7 @@ impl WaitGraph {
             let summary = format!(
                 "{} runs {} of the time, mostly{}.",
                 who(&state.thread),
-                share(state.running_share()),
+                whole_percent(state.running_share()),
                 whereabouts(usual.stack())
             );
             findings.push(
@@ -385,7 +385,7 @@ impl WaitGraph {
             let summary = format!(
                 "{} waits for a CPU {} of the time: the CPUs that it may use are busy.",
                 who(&state.thread),
-                share(runnable(state))
+                whole_percent(runnable(state))
             );
             findings.push(Finding::new("run-queue", 28, capitalized(&summary)).at(state.place(now_ns)));
         }
@@ -451,14 +451,10 @@ fn quota(state: &ThreadState, now_ns: u64) -> Option<Finding> {
             "{} waited {} for its cgroup's CPU quota, which is {} of its time.",
             who(&state.thread),
             duration(state.quota_ns),
-            share(part)
+            whole_percent(part)
         );
         Finding::new("cpu-quota", 75, capitalized(&summary)).at(state.place(now_ns))
     })
-}
-
-fn share(part: f64) -> String {
-    percent((part * 100.0).round() / 100.0)
 }
 
 fn capitalized(text: &str) -> String {

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use rustc_hash::FxHashMap;
 use serde::Serialize;
-use tracer_trace::model::{Event, Note, Reason, ThreadTimes, Wait};
+use tracer_trace::model::{Event, Note, OpenWaits, Reason, ThreadTimes, Wait};
 
 use super::words::brief;
 
@@ -50,8 +50,7 @@ pub struct Summary {
     /// By thread and name: the final sums, and the last of the others.
     threads: FxHashMap<(u32, String), (ThreadRow, Option<ThreadTimes>)>,
     waits: FxHashMap<(Reason, String, String), WaitRow>,
-    /// By thread: the wait that was last stated as open, unless it has ended since.
-    open: FxHashMap<u32, Wait>,
+    open: OpenWaits,
     samples: FxHashMap<String, SampleRow>,
     /// By thread: the name under which its sums are not final yet.
     names: FxHashMap<u32, String>,
@@ -76,13 +75,7 @@ impl Summary {
     #[inline]
     pub fn see(&mut self, event: &Event) {
         match event {
-            Event::Wait(_, wait) if wait.is_open && self.open.len() < MAX_ROWS => {
-                _ = self.open.insert(wait.thread.tid, (*wait).clone())
-            }
-            Event::Wait(_, wait) if !wait.is_open => {
-                self.open.remove(&wait.thread.tid);
-                self.add_wait(wait);
-            }
+            Event::Wait(_, wait) if self.open.see(wait) => self.add_wait(wait),
             Event::Sample(_, sample) => {
                 let name = Some(sample.function())
                     .filter(|name| self.samples.len() < MAX_ROWS || self.samples.contains_key(name));
@@ -98,7 +91,7 @@ impl Summary {
 
     /// Each list has the most time first.
     pub fn finish(mut self) -> (Vec<ThreadRow>, Vec<WaitRow>, Vec<SampleRow>) {
-        std::mem::take(&mut self.open).values().for_each(|wait| self.add_wait(wait));
+        self.open.take().for_each(|wait| self.add_wait(&wait));
         let with_last = |(mut row, last): (ThreadRow, Option<ThreadTimes>)| {
             last.iter().for_each(|times| row.add_times(times));
             row

@@ -16,7 +16,6 @@ pub fn who(thread: &Thread) -> String {
 /// What follows "waits": `for mutex 0x5000`, `to read from pipe:[7]`.
 pub fn what(wait: &Wait) -> String {
     let (object, call) = (&wait.object, wait.syscall.as_str());
-    let is_writing = ["write", "send"].iter().any(|word| call.contains(word));
     match wait.reason {
         Reason::RunQueue => "for a CPU".to_owned(),
         Reason::CpuQuota => "for its cgroup's CPU quota".to_owned(),
@@ -30,7 +29,7 @@ pub fn what(wait: &Wait) -> String {
         _ if call.starts_with("accept") => format!("for a connection to {object}"),
         _ if call == "connect" => format!("to connect to {object}"),
         _ if call.starts_with("open") => format!("to open {object}"),
-        _ if is_writing => format!("to write to {object}"),
+        _ if wait.is_writing() => format!("to write to {object}"),
         _ if ["read", "recv"].iter().any(|word| call.contains(word)) => format!("to read from {object}"),
         _ => format!("in {call} on {object}"),
     }

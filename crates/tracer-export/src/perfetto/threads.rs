@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use rustc_hash::FxHashMap;
-use tracer_trace::model::{Sample, Thread, Value, Wait};
+use tracer_trace::model::{OpenWaits, Sample, Thread, Value, Wait};
 
 use super::annotations::{annotation, stack_annotation};
 use super::proto::{self, ProcessDescriptor, TrackEvent};
@@ -13,24 +13,19 @@ use crate::values::clean;
 pub struct ThreadTracks {
     /// By thread: its track, and the end of its last wait.
     tracks: FxHashMap<u32, (u64, u64)>,
-    /// By thread: the wait that was last stated as open, unless it has ended since.
-    open: FxHashMap<u32, Wait>,
+    open: OpenWaits,
 }
 
 impl Perfetto {
     pub(super) fn add_wait(&mut self, wait: &Wait) -> Result<()> {
-        if wait.is_open {
-            self.run.threads.open.insert(wait.thread.tid, wait.clone());
+        if !self.run.threads.open.see(wait) {
             return Ok(());
         }
-        self.run.threads.open.remove(&wait.thread.tid);
         self.draw_wait(wait, wait.start_ns.saturating_add(wait.duration_ns))
     }
 
     pub(super) fn add_open_waits(&mut self) -> Result<()> {
-        std::mem::take(&mut self.run.threads.open)
-            .values()
-            .try_for_each(|wait| self.draw_wait(wait, self.run.end_ns))
+        self.run.threads.open.take().try_for_each(|wait| self.draw_wait(&wait, self.run.end_ns))
     }
 
     pub(super) fn add_sample(&mut self, time_ns: u64, sample: &Sample) -> Result<()> {

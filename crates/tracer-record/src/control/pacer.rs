@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, sleep_until};
-use tracer_text::{percent, say, warn};
+use tracer_text::{say, warn, whole_percent};
 
 use super::collection::Collection;
 use super::cpu::CpuClock;
@@ -118,7 +118,7 @@ impl Pacer {
     /// Says so, once, if the probes are costing more than the user can have meant.
     pub fn warn_of_cost(&mut self, governor: &Governor, budget: Option<f64>) {
         let overhead = self.overhead(governor);
-        let share = percent((overhead * 100.0).round() / 100.0);
+        let share = whole_percent(overhead);
         match budget {
             _ if self.has_warned_of_cost => {}
             None if governor.spent_ns > HINT_AFTER_NS && overhead > HINT_ABOVE_SHARE => say(format!(

@@ -16,5 +16,5 @@ pub use function::{Function, Item, ItemKind};
 pub use note::{GapCause, Metric, MetricKind, Note, ParkedFrame, Product, Settings, Steering};
 pub use open_call::{Late, OpenCall};
 pub use stack::Stack;
-pub use thread::{Reason, Sample, Thread, ThreadTimes, Wait};
+pub use thread::{OpenWaits, Reason, Sample, Thread, ThreadTimes, Wait};
 pub use value::{Field, Role, Value, Values};

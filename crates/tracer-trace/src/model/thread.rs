@@ -1,5 +1,7 @@
 //! What threads do between and beneath their calls: they wait, or they run.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::{Frame, Values};
@@ -126,9 +128,37 @@ impl Wait {
         self.reason == Reason::Other && self.object == Reason::STOPPED
     }
 
+    /// Whether it waits to write or to send.
+    pub fn is_writing(&self) -> bool {
+        ["write", "send"].iter().any(|word| self.syscall.contains(word))
+    }
+
     /// See [`Values::frames`].
     pub fn stack(&self) -> Values<'_> {
         Values(&self.frames)
+    }
+}
+
+/// A long wait is stated again and again until it ends. This keeps each thread's last statement, so that it counts once.
+#[derive(Default)]
+pub struct OpenWaits(BTreeMap<u32, Wait>);
+
+impl OpenWaits {
+    /// More than a collection can follow.
+    const MAX_THREADS: usize = 1 << 16;
+
+    /// Returns whether the wait has ended.
+    pub fn see(&mut self, wait: &Wait) -> bool {
+        self.0.remove(&wait.thread.tid);
+        if wait.is_open && self.0.len() < Self::MAX_THREADS {
+            self.0.insert(wait.thread.tid, wait.clone());
+        }
+        !wait.is_open
+    }
+
+    /// Those that never ended, by their threads' ids.
+    pub fn take(&mut self) -> impl DoubleEndedIterator<Item = Wait> + use<> {
+        std::mem::take(&mut self.0).into_values()
     }
 }
 
