@@ -1,6 +1,6 @@
 //! Asks the running kernel's BTF for its structures, and for its functions' ids and prototypes.
 
-use std::cell::RefCell;
+use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -15,8 +15,8 @@ const DIRECTORY: &str = "/sys/kernel/btf";
 
 pub struct KernelTypes {
     btf: Btf,
-    /// The ids of the structures asked for so far. Each search reads every type's name.
-    structures: RefCell<HashMap<String, Vec<u32>>>,
+    /// Their ids, by name. A search by name reads every type, and the tracer asks for dozens as it starts.
+    structures: OnceCell<HashMap<String, Vec<u32>>>,
 }
 
 /// Older kernels do not let their BTF be mapped, and mapping a copy is far quicker than parsing it all.
@@ -32,7 +32,7 @@ fn target(raw: &dyn BtfType) -> TypeId {
 
 impl KernelTypes {
     fn new(btf: Btf) -> Self {
-        Self { btf, structures: RefCell::default() }
+        Self { btf, structures: OnceCell::new() }
     }
 
     pub fn read() -> Result<Self> {
@@ -49,9 +49,7 @@ impl KernelTypes {
     /// The offset of `structure.member[.member]`. A number stands for an element of an array of records or words.
     pub fn offset_of(&self, path: &str) -> Result<u32> {
         let mut names = path.split('.');
-        let search = |name: &String| self.btf.resolve_ids_by_name(name).unwrap_or_default();
-        let structure = names.next().unwrap_or_default().to_owned();
-        let ids = self.structures.borrow_mut().entry(structure).or_insert_with_key(search).clone();
+        let ids = self.structures().get(names.next().unwrap_or_default()).into_iter().flatten().copied();
         let descend = |(offset, outer): (u64, TypeId), name: &str| {
             if let (Type::Array { element, .. }, Ok(index)) = (self.describe(outer), name.parse::<u64>()) {
                 let size = if let Type::Record { size, .. } = self.describe(element) { size } else { 8 };
@@ -62,6 +60,18 @@ impl KernelTypes {
         };
         let found = ids.into_iter().find_map(|id| names.clone().try_fold((0, id.into()), descend));
         Ok(found.with_context(|| format!("this kernel has no {path}, which the tracer reads"))?.0 as u32)
+    }
+
+    fn structures(&self) -> &HashMap<String, Vec<u32>> {
+        self.structures.get_or_init(|| {
+            let mut structures = HashMap::<_, Vec<_>>::new();
+            for (id, raw) in (0..).map_while(|id| Some((id, self.btf.resolve_type_by_id(id).ok()?))) {
+                if let Raw::Struct(record) | Raw::Union(record) = raw {
+                    structures.entry(self.name(&record)).or_default().push(id);
+                }
+            }
+            structures
+        })
     }
 
     pub fn has_type(&self, name: &str) -> bool {
