@@ -148,6 +148,20 @@ fn children_new_programs_and_late_libraries_are_patched_after_a_stated_gap() {
 }
 
 #[test]
+fn the_first_calls_after_a_vfork_are_the_parent_s() {
+    let sandbox = Sandbox::with("forks-O2");
+    for (children, theirs) in [("--no-children", 0), ("", 10)] {
+        let options = format!("--engine patch --system=off --probe ./forks-O2:{{leaf,after}} {children}");
+        trace(&sandbox, &format!("{options} -- ./forks-O2 spawn"))
+            .assert_exact(&[("after", 2000 + theirs), ("leaf", theirs)]);
+        assert!(!sandbox.print("").contains("tracer-stubs"));
+        let parent = first(&sandbox.events(""), "enter", "after")["pid"].clone();
+        let own = sandbox.report(&format!("--pid {parent}"));
+        assert_eq!((own.sum("after", "recorded"), own.sum("leaf", "recorded")), (2000, 0));
+    }
+}
+
+#[test]
 fn a_process_that_cannot_be_patched_goes_by_uprobe_and_says_why() {
     let cases = [
         ("forbid,319", Some("its seccomp filter forbids memfd_create")),

@@ -32,6 +32,8 @@ pub mod kind {
     pub const THREAD: u8 = 17;
     /// A thread that has a signal stack takes a signal. The stack begins at the key's fiber, and the number is its size.
     pub const SIGNAL_STACK: u8 = 18;
+    /// A process gives up its memory, as it ends or runs another program. After a `vfork`, its parent then runs again.
+    pub const MEMORY_RELEASE: u8 = 19;
     /// Added to an entry, an exit or a point that is a [`crate::capture::Captured`].
     pub const WITH_VALUES: u8 = 128;
 }

@@ -8,6 +8,12 @@ use aya_ebpf::helpers::{bpf_probe_read_user, generated};
 /// The argument that the kernel passed to the running program.
 pub type ProgramContext = *mut c_void;
 
+/// From what the kernel has passed to a program.
+#[inline(always)]
+pub fn program_of<T>(arguments: &T) -> ProgramContext {
+    ptr::from_ref(arguments).cast_mut().cast()
+}
+
 macro_rules! argless_helpers {
     ($($name:ident = $helper:ident -> $result:ty;)*) => {$(
         #[inline(always)]

@@ -2,8 +2,8 @@
 
 use aya_ebpf::EbpfContext;
 use aya_ebpf::helpers::generated::bpf_probe_read_user;
-use aya_ebpf::macros::raw_tracepoint;
-use aya_ebpf::programs::RawTracePointContext;
+use aya_ebpf::macros::{kprobe, raw_tracepoint};
+use aya_ebpf::programs::{ProbeContext, RawTracePointContext};
 use tracer_common::context::{Context, ContextKey};
 use tracer_common::lifecycle::{Lifecycle, Notice};
 use tracer_common::nesting;
@@ -12,7 +12,7 @@ use tracer_common::tables::{CALIBRATION_FUNCTION, MAX_CGROUP_PATH, Settings, mem
 
 use super::contexts::{find, find_or_create, remove, thread_key};
 use super::emit::{describe, emit, emit_bytes};
-use super::helpers::{bounded, now, read_kernel, start_of_mapping};
+use super::helpers::{ProgramContext, bounded, now, read_kernel, start_of_mapping};
 use super::hit::{Hit, build};
 use super::maps::{FUNCTIONS, NOTICES, PROCESSES, SETTINGS};
 use super::scope::membership_of;
@@ -122,28 +122,20 @@ fn report_thread(program: &RawTracePointContext, settings: &Settings, maker: u32
 #[raw_tracepoint(tracepoint = "sched_process_exec")]
 fn sched_process_exec(program: RawTracePointContext) {
     let Some((settings, pid, known @ 1..)) = current() else { return };
-    let is_member = known != membership::BYSTANDER;
-    if is_member {
-        // SAFETY: map values stay allocated until the program ends.
-        PROCESSES.get_ptr_mut(pid).inspect(|&known| unsafe { *known = membership::MEMBER });
-        aya_log_ebpf::debug!(&program, "process {} runs a new program", pid);
-        notify(settings, kind::EXEC, pid, 0, false);
-    } else if settings.reports_threads.get() == 0 || PROCESSES.remove(pid).is_err() {
+    if known == membership::BYSTANDER {
         return;
     }
+    // SAFETY: map values stay allocated until the program ends.
+    PROCESSES.get_ptr_mut(pid).inspect(|&known| unsafe { *known = membership::MEMBER });
+    aya_log_ebpf::debug!(&program, "process {} runs a new program", pid);
+    notify(settings, kind::EXEC, pid, 0, false);
     // A thread that calls `exec` takes over its leader's id.
     let key = ContextKey { tid: program.arg(1), ..thread_key() };
     let Some(exec) = scratch(Owner::Exec).map(|scratch| &mut scratch.exec) else { return };
-    if is_member && let Some(thread) = find(&key) {
+    if let Some(thread) = find(&key) {
         emit_times(program.as_ptr(), settings, thread, Owner::Exec);
     }
     exec.news = record_of(settings, Task::current(), &key, kind::EXEC, 0);
-    if !is_member {
-        // The child of a `vfork` has left its parent's stubs. The stack has no room for a record of its own.
-        exec.news.head.kind = kind::THREAD_EXIT;
-        emit(program.as_ptr(), &exec.news);
-        return;
-    }
     end_thread(&program, settings, &key, exec.news.head.time_ns, 0);
     add_command(settings, exec);
     if let Some(length) = bounded(exec.news.number, exec.command.len()) {
@@ -154,6 +146,31 @@ fn sched_process_exec(program: RawTracePointContext) {
         && let Some(Context { schedule, .. }) = find_or_create(settings, &thread_key())
     {
         (schedule.first_ns, schedule.since_ns) = (exec.news.head.time_ns, exec.news.head.time_ns);
+    }
+}
+
+/// Linux has this from 6.10. The old program cannot run again after it.
+#[raw_tracepoint(tracepoint = "sched_prepare_exec")]
+fn sched_prepare_exec(program: RawTracePointContext) {
+    release_memory(program.as_ptr());
+}
+
+/// Stands in for that, and for the tracepoint of exits where that comes after the parent has been woken.
+#[kprobe]
+fn mm_release(program: ProbeContext) -> u32 {
+    release_memory(program.as_ptr());
+    0
+}
+
+#[inline(always)]
+fn release_memory(program: ProgramContext) {
+    let (Some((settings, pid, known @ 1..)), key) = (current(), thread_key()) else { return };
+    if key.tid != key.pid {
+        return;
+    }
+    emit(program, &record_of(settings, Task::current(), &key, kind::MEMORY_RELEASE, 0));
+    if known == membership::BYSTANDER {
+        let _ = PROCESSES.remove(pid);
     }
 }
 

@@ -9,7 +9,7 @@ use tracer_common::tables::{CALIBRATION_FUNCTION, Function, Settings};
 use super::dispatch::{charge, copy_wanted_stack, dispatch, lose_call, thread_in_scope};
 use super::entry::is_wanted;
 use super::fibers::running_context;
-use super::helpers::{ProgramContext, bounded, current_task, now, read_user};
+use super::helpers::{ProgramContext, bounded, current_task, now, program_of, read_user};
 use super::hit::{Hit, build};
 use super::maps::{FUNCTIONS, SETTINGS};
 use super::scratch::{Owner, Scratch, scratch};
@@ -74,11 +74,6 @@ fn exit(arguments: &Arguments) -> Option<()> {
     thread.moment = Moment { end: end::RETURN.into(), ..Moment::new(site, now(), 0, thread.tid) };
     handle(program_of(arguments), settings, function, thread, scratch);
     None
-}
-
-#[inline(always)]
-fn program_of(arguments: &Arguments) -> ProgramContext {
-    core::ptr::from_ref(arguments).cast_mut().cast()
 }
 
 /// Returns whether an entry wants its exit.

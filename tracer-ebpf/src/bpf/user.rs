@@ -9,7 +9,7 @@ use tracer_common::tables::{Function, Settings};
 
 use super::dispatch::{charge, copy_wanted_stack, dispatch, lose_call, thread_in_scope};
 use super::fibers::running_context;
-use super::helpers::{ProgramContext, cookie, now};
+use super::helpers::{cookie, now, program_of};
 use super::hit::{Hit, build};
 use super::maps::{FUNCTIONS, RICH_PROGRAMS, RICH_SESSION, SETTINGS};
 
@@ -70,11 +70,6 @@ fn in_session(registers: &Registers, settings: &'static Settings, build: u64) ->
 #[unsafe(link_section = "uprobe/idle")]
 extern "C" fn user_idle(_: &Registers) -> u32 {
     0
-}
-
-#[inline(always)]
-fn program_of(registers: &Registers) -> ProgramContext {
-    core::ptr::from_ref(registers).cast_mut().cast()
 }
 
 /// Returns whether an entry wants its exit.

@@ -12,7 +12,9 @@ use tracer_common::record::kind;
 use tracer_common::system::{SYSCALL_ROWS, Schedule, about};
 use tracer_common::tables::Settings;
 
-use super::helpers::{ProgramContext, bounded, current_task, now, number_of, read_kernel, read_user};
+use super::helpers::{
+    ProgramContext, bounded, current_task, now, number_of, program_of, read_kernel, read_user,
+};
 use super::maps::SETTINGS;
 use super::scratch::{Owner, Scratch, scratch};
 use super::task::{Task, member};
@@ -55,11 +57,6 @@ programs! {
     sample in "perf_event" (registers: [u64; 21]) {
         take_sample(program_of(registers), is_kernel_address(registers[usize::from(PROGRAM_COUNTER - register::FIRST)]))
     }
-}
-
-#[inline(always)]
-fn program_of<T>(arguments: &T) -> ProgramContext {
-    core::ptr::from_ref(arguments).cast_mut().cast()
 }
 
 /// The settings, since when switches have been watched, and the current thread, if it is in scope.

@@ -33,9 +33,10 @@ pub fn control(line: &[u8]) {
     }
 }
 
-/// What a traced process can put in its mappings, its command line and its map of JIT code.
+/// What a traced process can put in its mappings, its command line, its map of JIT code, and the patch engine's memory.
 pub fn process(bytes: &[u8]) {
     let _ = tracer_symbols::processes::mapping::parse(1, bytes);
     tracer_symbols::perf_map::PerfMap::default().add(bytes);
     let _ = tracer_text::mask::process_command(bytes, 4096);
+    tracer_record::source::read_forged_memory(bytes);
 }

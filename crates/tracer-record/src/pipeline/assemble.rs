@@ -147,7 +147,8 @@ impl Assembler {
         let (pid, tid, serial, number) =
             (record.pid, record.head.tid, record.head.context, record.number as i32);
         let is_interrupt = record.head.kind == kind::CONTEXT && record.key.pid == 0;
-        let is_news = !matches!(record.head.kind, kind::THREAD_EXIT | kind::RENAME) && !is_interrupt;
+        let is_news = !matches!(record.head.kind, kind::THREAD_EXIT | kind::RENAME | kind::MEMORY_RELEASE)
+            && !is_interrupt;
         if is_news && (record.head.kind != kind::PROCESS_EXIT || !self.processes.contains_key(&pid)) {
             self.meet(time_ns, record, command, out);
         }

@@ -68,7 +68,8 @@ impl Pipeline {
             );
         }
         // The settings say what is filtered and sampled; a function that was never called needs no more.
-        if tally.counted != 0 || tally.throttled {
+        // A count goes down again when its calls turn out to be those of a child that is out of scope.
+        if tally.counted != 0 || before.counted != 0 || tally.throttled {
             let event = Event::Tally(time_ns, &self.assembler.functions[number], tally);
             self.output.recorder.encoder.add(&event);
             self.output.live.see(&event);

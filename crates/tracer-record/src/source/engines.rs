@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tokio::sync::mpsc::UnboundedSender;
 use tracer_common::lifecycle::Notice;
 use tracer_symbols::locate::Search;
@@ -22,7 +22,7 @@ pub struct Engines {
 impl Engines {
     /// The functions whose alarms the patch engine finds ringing are sent to `alarms`.
     pub fn new(
-        probes: Probes,
+        mut probes: Probes,
         plan: &Plan,
         search: &Search,
         ring_size: usize,
@@ -32,7 +32,7 @@ impl Engines {
             .then(|| Patches::new(&probes, ring_size, alarms))
             .transpose()?;
         if let Some(patches) = &mut patches {
-            probes.tables.settings().reports_threads.set(1);
+            probes.report_threads().context("cannot follow the threads of patched processes")?;
             probes.guardian().expect_patches();
             probes
                 .family()

@@ -319,7 +319,7 @@ impl<'a> Record<'a> {
 
     fn parse_rare(kind: u8, bytes: &'a [u8]) -> Option<Self> {
         Some(match kind {
-            kind::CONTEXT..=kind::SIGNAL | kind::SIGNAL_STACK => {
+            kind::CONTEXT..=kind::SIGNAL | kind::SIGNAL_STACK | kind::MEMORY_RELEASE => {
                 let (news, rest) = Lifecycle::read_from_prefix(bytes).ok()?;
                 Self::Lifecycle(
                     news,
@@ -362,6 +362,12 @@ fn take_thread_record(bytes: &mut &[u8]) -> Option<ThreadRecord> {
     let length = record.object_length as usize;
     record.object.get_mut(..length)?.copy_from_slice(bytes.split_off(..length)?);
     Some(record)
+}
+
+/// For the fuzzer: takes the bytes for all that a patched process can write for the daemon to read.
+pub fn read_forged_memory(bytes: &[u8]) {
+    patch::read_scribbles(bytes);
+    tracee::read_forged(bytes);
 }
 
 /// A thread's name, as the kernel keeps it.

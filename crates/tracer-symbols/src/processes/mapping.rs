@@ -28,6 +28,9 @@ pub struct Mapping {
 }
 
 impl Mapping {
+    /// What the kernel adds to the path of a file that has no name any more.
+    pub const DELETED: &[u8] = b" (deleted)";
+
     /// One for each file whose code is mapped.
     pub fn all_of(pid: u32) -> Vec<Self> {
         let mut mappings = Self::each_of(pid);
@@ -124,7 +127,7 @@ pub fn parse(pid: u32, line: &[u8]) -> Option<(Mapping, bool)> {
     let ((start, end), is_code, offset) = (text()?.split_once('-')?, text()?.contains('x'), hex(text()?)?);
     let ((major, minor), inode) = (text()?.split_once(':')?, text()?.parse().ok()?);
     let path = fields.next().unwrap_or_default().trim_ascii_start();
-    let (mut rest, mut path) = (path.strip_suffix(b" (deleted)").unwrap_or(path), Vec::new());
+    let (mut rest, mut path) = (path.strip_suffix(Mapping::DELETED).unwrap_or(path), Vec::new());
     // A line feed is the one byte that the kernel escapes.
     while let Some(at) = memchr::memmem::find(rest, br"\012") {
         path.extend(rest[..at].iter().chain(b"\n"));

@@ -261,6 +261,7 @@ impl Merger {
             _ if self.is_idle() => return,
             kind::THREAD_EXIT => self.threads.remove(news.head.tid),
             kind::EXEC | kind::PROCESS_EXIT => self.threads.remove_process(news.pid),
+            kind::MEMORY_RELEASE => return self.threads.release_memory(news.head.tid),
             kind::SIGNAL_STACK => {
                 return self
                     .threads

@@ -54,21 +54,18 @@ fn trace(heads: &[Head], has_trigger: bool) -> (String, Vec<u64>) {
 }
 
 #[test]
-fn the_parent_of_a_vfork_returns_before_the_child_s_end_is_reported() {
+fn hits_are_a_vfork_child_s_until_it_gives_up_its_parent_s_memory() {
     let (mut fake, mut bench) = start(&[], None);
     let child = NewThread { time_ns: 150, pid: PID + 1, tid: PID + 1, is_in_scope: false, ..first_thread() };
-    let heads =
-        [(hit::ENTRY, OUTER, 0), (hit::ENTRY, INNER, 1), (hit::EXIT, INNER, 1), (hit::EXIT, OUTER, 0)];
-    let timed = |(place, (kind, function, depth)): (u64, _)| Head {
-        time_ns: 100 * place,
-        ..hit(kind, function, depth)
-    };
-    let heads: Vec<Head> = (1..).zip(heads).map(timed).collect();
+    let release = Head { time_ns: 350, tid: child.tid, kind: kind::MEMORY_RELEASE, ..Head::default() };
+    let release = Record::Lifecycle(Lifecycle { head: release, pid: child.pid, ..Lifecycle::default() }, &[]);
+    let call = [hit(hit::ENTRY, INNER, 1), hit(hit::EXIT, INNER, 1)];
+    let heads = [&[hit(hit::ENTRY, OUTER, 0)][..], &call, &call, &[hit(hit::EXIT, OUTER, 0)]].concat();
+    let heads = Vec::from_iter((1..).zip(heads).map(|(place, head)| Head { time_ns: 100 * place, ..head }));
     let [parent, child] = [first_thread(), child].map(|thread| Record::NewThread(Box::new(thread)));
     fake.now_ns = 1_000_000;
-    bench.take(&mut fake, [parent, child, Record::Calls(&heads)]);
-    let alone = trace(&[hit(hit::ENTRY, OUTER, 0), hit(hit::EXIT, OUTER, 0)], false).0;
-    assert_eq!(bench.finish_with_times(&mut fake).0.join(" ").replace("a.b.", ""), alone);
+    bench.take(&mut fake, [parent, child, release, Record::Calls(&heads)]);
+    assert_eq!(bench.finish_with_times(&mut fake).0.join(" ").replace("a.b.", ""), "outer( inner( ) )");
 }
 
 #[test]

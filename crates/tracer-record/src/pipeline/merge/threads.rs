@@ -1,10 +1,11 @@
 //! Tells which thread of a patched process has made a hit, and on which of its stacks.
 
 use std::collections::HashSet;
+use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
 use tracer_common::arch::is_kernel_address;
-use tracer_common::context::{Bounds, Frame, MAX_CONTEXTS, MAX_FIBER_PAGES, NEIGHBOURS, PAGE_SHIFT};
+use tracer_common::context::{Bounds, MAX_CONTEXTS, MAX_FIBER_PAGES, NEIGHBOURS, PAGE_SHIFT};
 
 use super::lane::Lane;
 use crate::pipeline::assemble::Assembler;
@@ -137,17 +138,28 @@ impl Threads {
         lanes.into_iter().map(|index| self.free_lane(index)).collect()
     }
 
-    fn forget(&mut self, tid: u32) -> Option<Thread> {
-        self.last = Default::default();
-        let thread = self.by_id.remove(&tid)?;
-        let key = (thread.about.owner, hit::thread_key(thread.about.pointer));
-        if self.by_key.get_mut(&key).is_some_and(|users| {
-            users.retain(|&user| user != tid);
-            users.is_empty()
-        }) {
-            self.by_key.remove(&key);
+    /// If it is the child of a `vfork`, hits with its key are its parent's again. Its own calls end later, with its program.
+    pub fn release_memory(&mut self, tid: u32) {
+        self.give_up_key(tid);
+        if self.by_id.get(&tid).is_some_and(|thread| !thread.about.is_in_scope) {
+            self.by_id.remove(&tid);
         }
-        Some(thread)
+    }
+
+    fn forget(&mut self, tid: u32) -> Option<Thread> {
+        self.give_up_key(tid);
+        self.by_id.remove(&tid)
+    }
+
+    fn give_up_key(&mut self, tid: u32) {
+        self.last = Default::default();
+        let Some(Thread { about, .. }) = self.by_id.get(&tid) else { return };
+        if let Entry::Occupied(mut users) = self.by_key.entry((about.owner, hit::thread_key(about.pointer))) {
+            users.get_mut().retain(|&user| user != tid);
+            if users.get().is_empty() {
+                users.remove();
+            }
+        }
     }
 
     fn free_lane(&mut self, index: usize) -> (u32, Lane) {
@@ -175,7 +187,6 @@ impl Threads {
         if self.last.has(pid, key, position) {
             return Some((self.last.lane, self.last.tid));
         }
-        self.take_back_key(pid, key, position, assembler);
         let tid = self.thread_of(pid, key);
         let lane = self.find(tid, position, assembler)?;
         let NewThread { stack, pid: own_pid, .. } = self.by_id[&tid].about;
@@ -183,24 +194,6 @@ impl Threads {
             self.last = Last { key: (pid, key), stack, lane, tid };
         }
         Some((lane, tid))
-    }
-
-    /// The kernel lets the parent of a `vfork` run a moment before it reports that the child is done. The child never
-    /// leaves the function that called `vfork`, so a hit that does is the parent's.
-    fn take_back_key(&mut self, pid: u32, key: u32, position: u64, assembler: &Assembler) {
-        let Some(users) = self.by_key.get_mut(&(pid, key)) else { return };
-        let [.., parent, child] = users[..] else { return };
-        let (parent, is_borrowed) = (&self.by_id[&parent], self.by_id[&child].about.pid != pid);
-        let Some(lane) = parent.lane.filter(|_| is_borrowed && parent.about.stack.contains(position)) else {
-            return;
-        };
-        let is_left = |frame: &Frame| {
-            frame.position <= position
-                && assembler.functions[frame.function as usize].symbol.trim_start_matches('_') != "vfork"
-        };
-        if self.lanes[lane].2.open_frames().iter().any(is_left) {
-            users.pop();
-        }
     }
 
     /// As in the kernel half, a stack that is not the thread's own is known by the pages on which calls begin.

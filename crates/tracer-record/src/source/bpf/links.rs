@@ -232,7 +232,7 @@ impl Kernel {
         Ok(())
     }
 
-    fn types(&mut self) -> Result<&KernelTypes> {
+    pub(super) fn types(&mut self) -> Result<&KernelTypes> {
         Ok(match &mut self.types {
             Some(types) => types,
             none => none.insert(KernelTypes::read()?),

@@ -103,6 +103,13 @@ impl Probes {
         Ok((probes, RingRecords::new(channels.rings, tables), channels.alarms, channels.notices))
     }
 
+    /// A stub knows a thread only by its pointer, so the daemon must learn who has which, and until when.
+    pub fn report_threads(&mut self) -> Result<()> {
+        self.tracepoints.extend(taps::watch_memory_releases(&mut self.arming.kernel)?);
+        self.tables.settings().reports_threads.set(1);
+        Ok(())
+    }
+
     pub fn start(&mut self) {
         self.arming.kernel.trim();
         self.tables.settings().running.set(1);

@@ -145,7 +145,9 @@ impl Rings {
                         [0, 1, 2, 3, 4, 5].map(|word| (&body[8 * word..]).get_u64_le());
                     // Other code that is in no file has a name such as `//anon`.
                     if (path.starts_with(b"/") && !path.starts_with(b"//")) || path.starts_with(b"[vdso]") {
-                        let path = OsStr::from_bytes(&path[..memchr::memchr(0, path).unwrap_or(0)]).into();
+                        let path = &path[..memchr::memchr(0, path).unwrap_or(0)];
+                        let path =
+                            OsStr::from_bytes(path.strip_suffix(Mapping::DELETED).unwrap_or(path)).into();
                         let mapping = Mapping {
                             pid: ids as u32,
                             addresses: (start, start + length),

@@ -155,6 +155,22 @@ fn link_event(kernel: &mut Kernel, program: &'static str, event: OwnedFd) -> Res
     )?)
 }
 
+/// Reports the child of a `vfork` as done before its parent can run again.
+pub fn watch_memory_releases(kernel: &mut Kernel) -> Result<Vec<Link>> {
+    // The change that gave the tracepoint of exits a record of its own, in Linux 6.16, also made it early enough.
+    let links = if kernel.types()?.has_type("trace_event_raw_sched_process_exit") {
+        let program = kernel.programs.for_tracepoint("sched_prepare_exec")?;
+        vec![sys::attach_tracepoint(&program, c"sched_prepare_exec")?]
+    } else {
+        let link = |symbol| {
+            let event = open_probe("kprobe", Some((symbol, 0)), 0, false, None);
+            link_event(kernel, "mm_release", event.context("it takes kprobes, or Linux 6.16")?)
+        };
+        [c"exec_mm_release", c"exit_mm_release"].into_iter().map(link).collect::<Result<_>>()?
+    };
+    Ok(links.into_iter().map(|link| kernel.guardian.ignore(link)).collect())
+}
+
 /// The quickest of a few rounds, in nanoseconds a call.
 fn time_syscall() -> u32 {
     const CALLS: u64 = 64;

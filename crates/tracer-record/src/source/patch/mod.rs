@@ -26,6 +26,7 @@ use self::clock::Clock;
 use self::collector::{COUNTING_NS, Collector, RECORDING_NS};
 pub use self::records::WithHits;
 use self::records::{Common, lock};
+pub use self::ring::read_scribbles;
 use self::visit::{Outcome, Visit};
 use super::bpf::Probes;
 use super::tracee::{self, Function, Object, Tracee};
@@ -310,6 +311,9 @@ impl Patches {
 
     fn note_mappings(&mut self, plan: &Plan) {
         let mapped = std::mem::take(&mut *lock(&self.common.mapped));
+        if mapped.is_empty() {
+            return;
+        }
         let homes: BTreeSet<usize> =
             self.selected.iter().filter_map(|&number| object_of(plan, number)).collect();
         let matchers: Vec<_> =

@@ -164,14 +164,10 @@ impl Rings {
             self.moments.extend(moments.filter(|&cycles| std::mem::replace(dropped, cycles) != cycles));
             let used = cursor.next.wrapping_sub(self.first_slot);
             if used > 0 && *allocated < size.min(used.saturating_add(ALLOCATED_AHEAD / 2)) {
-                *allocated = size.min(used.saturating_add(ALLOCATED_AHEAD));
+                let from = std::mem::replace(allocated, size.min(used.saturating_add(ALLOCATED_AHEAD)));
+                let [from, length] = [from, *allocated - from].map(|slots| slots * SLOT_SIZE as u64);
                 // Without it, the process allocates as it goes.
-                let _ = fallocate(
-                    &self.file,
-                    FallocateFlags::empty(),
-                    start as u64,
-                    *allocated * SLOT_SIZE as u64,
-                );
+                let _ = fallocate(&self.file, FallocateFlags::empty(), start as u64 + from, length);
             }
         }
         given_up
@@ -203,6 +199,27 @@ fn words_of(memory: &SharedMemory) -> &[AtomicU64] {
 
 fn count_of(memory: &SharedMemory, ring: usize, offset: usize) -> &AtomicU64 {
     &words_of(memory)[(COUNTS + ring * COUNTS_SIZE + offset) / 8]
+}
+
+/// For the fuzzer: reads a ring that a process scribbles on. Each two words are a place, which may be the ring's head, and
+/// what is written there.
+pub fn read_scribbles(bytes: &[u8]) {
+    const SIZE: u64 = 8;
+    let (slots, mut cursor) = (Vec::from_iter((0..SIZE).map(|_| Slot::default())), Cursor::default());
+    let words = bytes.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word)).collect::<Vec<_>>();
+    for (round, &[place, word]) in (0..).zip(words.as_chunks().0) {
+        match slots.as_flattened().get(usize::from(place as u8) / 4) {
+            Some(own) => own.store(word, Relaxed),
+            None => cursor.end = if place & 1 == 0 { word } else { cursor.next.wrapping_add(word % 20) },
+        }
+        let mut hits = 0;
+        cursor.read(&slots, round * UNFINISHED_LIMIT_NS / 3, &mut |hit| {
+            std::hint::black_box(hit.register(5));
+            hits += 1;
+        });
+        assert!(hits <= SIZE);
+        assert!(cursor.next.wrapping_sub(cursor.tail()) <= SIZE);
+    }
 }
 
 #[cfg(test)]
@@ -246,16 +263,8 @@ mod tests {
         }
 
         #[test]
-        fn nothing_that_a_process_writes_makes_a_round_longer_than_the_ring(rounds in vec((any::<u64>(), 0..20u64, any::<bool>()), 0..50)) {
-            let (slots, mut cursor) = (empty_ring(), Cursor::default());
-            for (round, (word, step, is_wild)) in (0..).zip(rounds) {
-                cursor.end = if is_wild { word } else { cursor.next.wrapping_add(step) };
-                slots[(word % SIZE) as usize][3].store(cursor.next << 32 | word >> 40, Relaxed);
-                let mut hits = 0;
-                cursor.read(&slots, round * UNFINISHED_LIMIT_NS / 3, &mut |hit| hits += 1 + hit.register(5));
-                assert!(hits <= SIZE);
-                assert!(cursor.next.wrapping_sub(cursor.tail()) <= SIZE);
-            }
+        fn nothing_that_a_process_writes_makes_a_round_longer_than_the_ring(bytes in vec(any::<u8>(), 0..2000)) {
+            read_scribbles(&bytes);
         }
     }
 }

@@ -45,6 +45,14 @@ fn decode(entries: &[u8]) -> impl Iterator<Item = Jump> {
     })
 }
 
+/// For the fuzzer: whatever a process forges names no more than a jump.
+pub fn read_forged(entries: &[u8]) {
+    for jump in decode(entries) {
+        assert!((1..=JUMP_SIZE as usize).contains(&jump.bytes.len()));
+        std::hint::black_box(jump.target());
+    }
+}
+
 /// The jumps of all journals that the code holds now.
 pub fn jumps_in_place(text: &mut Text, mappings: &[(Mapping, bool)]) -> Vec<Jump> {
     let read = |Mapping { addresses: (start, end), .. }: &Mapping| {
@@ -80,7 +88,7 @@ mod tests {
 
         #[test]
         fn a_forged_journal_names_no_more_than_a_jump(bytes in vec(any::<u8>(), 0..400)) {
-            assert!(decode(&bytes).all(|jump| (1..=5).contains(&jump.bytes.len())));
+            read_forged(&bytes);
         }
     }
 }

@@ -20,6 +20,7 @@ use tracer_symbols::processes::{mapping, proc};
 
 pub use self::edit::{Function, Object, apply, mapping_at};
 pub use self::fitness::{check_program, wait_for_transfers};
+pub use self::journal::read_forged;
 pub use self::regions::{has_stubs, is_stubs, map_rings};
 pub use self::stop::{Tracee, supervise};
 
