@@ -4,12 +4,11 @@ use super::*;
 
 const ENGINES: [&str; 2] = ["uprobe", "patch"];
 
-/// Traces the program at -O0 and at -O2, and hands each trace to `check`. What the level changes for the patch engine
-/// does not depend on the kernel.
+/// Traces the program at -O2 and at -O0, and hands each trace to `check`. What the level changes does not depend on the kernel.
 fn harmless(program: &str, probes: &str, check: impl Fn(&Sandbox, &Report)) {
-    let ways = [("O0", "uprobe"), ("O2", "uprobe"), ("O2", "patch"), ("O0", "patch")];
-    let count = if probes.contains(" --children") { 2 } else { ways.len() - usize::from(in_guest()) };
-    for (level, engine) in &ways[..count] {
+    let levels = &["O2", "O0"][..if in_guest() { 1 } else { 2 }];
+    let engines = &ENGINES[..if probes.contains(" --children") { 1 } else { 2 }];
+    for (level, engine) in levels.iter().flat_map(|level| engines.iter().map(move |engine| (level, engine))) {
         let probes = format!("--engine {engine} {probes}");
         let sandbox = Sandbox::with(&format!("{program}-{level} libcallback.so"));
         let program = format!("./{program}-{level}");
@@ -216,6 +215,10 @@ fn follow_tail_calls(engine: &str) {
     let others = "conditional() conditional(sleeper()) indirect()> sleeper() countdown() countdown()";
     assert_eq!(calls, format!("{direct} {others}"));
     assert!(direct_ns > 15_000_000 || engine == "patch");
+    // The rest is a matter of which sites are planned.
+    if in_guest() {
+        return;
+    }
     let (calls, direct_ns) = traced("--probe ./tail-O2:direct");
     assert_eq!(calls, "direct()", "{calls}");
     assert!(direct_ns > 15_000_000, "{calls}");

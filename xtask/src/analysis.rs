@@ -3,31 +3,22 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 
 use crate::apt;
-use crate::shell::{Run, cache, cargo, on_path, target_dir, workspace};
-use crate::test::Setting;
+use crate::setting::Setting;
+use crate::shell::{Run, cache, on_path, target_dir, workspace};
 
-pub fn lint() -> Result<()> {
-    cargo("clippy --locked -p tracer --no-default-features --examples -- -D warnings").run()?;
-    let directory = browser_directory()?;
-    let tool = |name: &str| {
-        let mut command = Command::new(directory.join("node_modules/.bin").join(name));
-        command.current_dir(&directory);
-        command
-    };
-    tool("eslint").args(["--max-warnings", "0", "page", "observe.js"]).run()?;
-    tool("tsc").run()
+pub fn prepare() -> Result<()> {
+    apt::install("the tests of `diff` on real programs", &["sqlite3", "git", "curl"])?;
+    observer().map(drop)
 }
 
 pub fn test(setting: &Setting, filters: &[String]) -> Result<()> {
-    apt::install("the tests of `diff` on real programs", &["sqlite3", "git", "curl"])?;
     build_fixtures()?;
-    crate::test::build_fixtures(&setting.fixtures.join("orders").display().to_string())?;
-    cargo("build --locked -p tracer --no-default-features --example slowest").run()?;
-    fs::copy(target_dir().join("debug/examples/slowest"), setting.fixtures.join("slowest"))?;
+    crate::build::build_fixtures(&setting.fixtures.join("orders").display().to_string())?;
     let (node, observer) = observer()?;
     let variables =
         [format!("TRACER_TEST_NODE={node}"), format!("TRACER_TEST_OBSERVER={}", observer.display())];
@@ -48,7 +39,13 @@ pub fn observer() -> Result<(String, PathBuf)> {
 }
 
 /// Puts the page's scripts, their checks and the npm packages in one directory, outside the sources.
-fn browser_directory() -> Result<PathBuf> {
+pub fn browser_directory() -> Result<&'static Path> {
+    // Two stages use it at once, so it is made only once.
+    static MADE: LazyLock<Result<PathBuf>> = LazyLock::new(make_browser_directory);
+    MADE.as_deref().map_err(|error| anyhow!("{error:#}"))
+}
+
+fn make_browser_directory() -> Result<PathBuf> {
     let (checks, directory) = (workspace().join("tests/analysis/browser"), target_dir().join("browser"));
     if directory.exists() {
         fs::remove_dir_all(&directory)?;

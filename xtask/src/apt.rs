@@ -1,7 +1,7 @@
 //! Installs the Debian packages that are missing.
 
 use std::process::Command;
-use std::sync::Once;
+use std::sync::{Mutex, Once};
 
 use anyhow::{Result, ensure};
 
@@ -13,6 +13,9 @@ pub fn install(purpose: &str, packages: &[&str]) -> Result<()> {
         "no apt-get here; {purpose} needs the equivalents of: {}",
         packages.join(" ")
     );
+    // Only one apt can run at a time.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock();
     let missing: Vec<_> = packages.iter().copied().filter(|package| !is_installed(package)).collect();
     if missing.is_empty() {
         return Ok(());

@@ -19,8 +19,8 @@ use anyhow::{Result, ensure};
 
 use self::rig::Rig;
 use crate::apt;
+use crate::build::{build_binary, build_fixtures};
 use crate::shell::{Run, as_root, is_root};
-use crate::test::{build_binary, build_fixtures};
 
 type Row = fn(&Rig) -> Result<()>;
 

@@ -4,8 +4,8 @@ use std::process::Command;
 
 use anyhow::Result;
 
+use crate::build::build_binary;
 use crate::shell::{Run, as_root, target_dir, workspace};
-use crate::test::build_binary;
 
 pub fn run() -> Result<()> {
     let (tracer, directory) = (build_binary()?, target_dir().join("demo"));

@@ -12,8 +12,8 @@ use serde_json::Value;
 
 use self::case::{Case, Class, LIMIT};
 use crate::apt;
+use crate::build::build_binary;
 use crate::shell::{Run, as_root, is_root, target_dir};
-use crate::test::build_binary;
 
 /// The rules were written with the first two in view. The last was written apart, and scored afterwards.
 const PARTS: [&str; 3] = ["known", "healthy", "unseen"];

@@ -7,28 +7,15 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::apt;
-use crate::shell::{Run, cache, target_dir, workspace};
-use crate::test::Setting;
+use crate::setting::Setting;
+use crate::shell::{Run, cache, workspace};
 
-pub fn lint() -> Result<()> {
-    let (python, script) = (python()?, workspace().join("tests/exports/read.py"));
-    let tool = |arguments: &str| {
-        let mut command = Command::new(&python);
-        command
-            .arg("-m")
-            .args(arguments.split(' '))
-            .arg(&script)
-            .env("MYPY_CACHE_DIR", target_dir().join("mypy"));
-        command.run()
-    };
-    tool("ruff format --no-cache --line-length 110 --check")?;
-    tool("ruff check --no-cache")?;
-    // Perfetto's classes come without types.
-    tool("mypy --strict --ignore-missing-imports")
+pub fn prepare() -> Result<()> {
+    apt::install("the tests of export", &["sqlite3", "openssl", "mount", "util-linux", "libpq5", "strace"])?;
+    python().and_then(|_| postgres()).map(drop)
 }
 
 pub fn test(setting: &Setting, filters: &[String]) -> Result<()> {
-    apt::install("the tests of export", &["sqlite3", "openssl", "mount", "util-linux", "libpq5", "strace"])?;
     let python = format!("TRACER_TEST_PYTHON={}", python()?.display());
     let postgres = format!("TRACER_TEST_POSTGRES={}", postgres()?.display());
     setting.as_root("exports", &[&python, &postgres])?.args(filters).run()

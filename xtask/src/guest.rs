@@ -11,8 +11,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 
 use crate::apt;
+use crate::setting::Setting;
 use crate::shell::{Run, cache, on_path};
-use crate::test::Setting;
 
 const VERDICT: &str = "guest verdict: ";
 /// All but the first three save time. Code that stays at one address is translated only once.
@@ -25,50 +25,64 @@ const UNITS: [(&str, &str); 3] = [
     ("sysinit.target", "[Unit]\n"),
     ("tracer@.service.d/log.conf", "[Service]\nStandardOutput=append:/unit.log\n"),
 ];
-/// These need the host's programs, or test only the daemon's own logic.
+/// These need the host's programs, or test logic that is the same on any kernel. The programs that they load are loaded
+/// by other tests too.
 const HOST_ONLY: &[&str] = &[
     "host::",
     "shipping::",
     "storage::",
     "symbols::",
+    "budget::a_badly_slowed",
+    "budget::a_call_that_was_disarmed",
+    "budget::durations_leave_out",
+    "budget::kept_functions",
+    "collections::a_duration",
     "collections::bad_",
+    "collections::detaching",
     "collections::only_root",
+    "definitions::a_request_id",
+    "held::a_held_recursion",
+    "held::an_unwound_call",
+    "metering::a_disabled_function",
     "metering::only_a_pattern",
+    "metering::strategies_by_cost",
+    "metering::the_tables_examples",
+    "patching::a_hot_function",
     "patching::it_needs",
     "patching::noise",
+    "patching::recorded_plus_lost",
+    "patching::what_is_filtered_out",
+    "recording::a_command_keeps",
     "recording::a_directory",
+    "recording::every_entry",
+    "recording::sigterm_drains",
     "recording::the_map_command",
+    "snapshots::a_crash_after",
     "snapshots::a_parked",
     "snapshots::false_alarms",
     "snapshots::silence_runs",
+    "syscalls::a_go_program",
+    "syscalls::a_storm",
     "values::debug_info",
+    "waits::a_short_lived",
+    "why::a_file_lock",
 ];
 /// A guest that prints nothing for this long has hung.
 const SILENCE_LIMIT: Duration = Duration::from_secs(400);
 
-/// Each guest keeps about one core busy, so they run side by side.
-pub fn run_suite(all_series: &[&str], setting: &Setting, suite: &Path, filters: &[String]) -> Result<()> {
-    if all_series.is_empty() {
-        return Ok(());
-    }
+/// Returns the directory of the kernel.
+pub fn prepare(series: &str) -> Result<PathBuf> {
     apt::install("the guests", &["busybox-static", "cpio", "systemd", "xz-utils"])?;
     if !on_path("qemu-system-x86_64") {
         apt::install("the guests", &["qemu-system-x86"])?;
     }
-    let kernels = all_series.iter().map(|series| fetch_kernel(series)).collect::<Result<Vec<_>>>()?;
-    std::thread::scope(|scope| {
-        let start = |(series, kernel): (&&str, &PathBuf)| {
-            let (series, kernel) = (series.to_string(), kernel.clone());
-            scope.spawn(move || run_guest(&series, &kernel, setting, suite, filters))
-        };
-        let guests: Vec<_> = all_series.iter().zip(&kernels).map(start).collect();
-        guests.into_iter().try_for_each(|guest| guest.join().expect("running a guest does not panic"))
-    })
+    fetch_kernel(series)
 }
 
-fn run_guest(series: &str, kernel: &Path, setting: &Setting, suite: &Path, filters: &[String]) -> Result<()> {
-    let scratch = tempfile::tempdir()?;
-    let archive = pack(scratch.path(), kernel, setting, suite, filters)?;
+/// A guest keeps about one core busy.
+pub fn run_suite(series: &str, setting: &Setting, filters: &[String]) -> Result<()> {
+    let (kernel, scratch) = (prepare(series)?, tempfile::tempdir()?);
+    let archive = pack(scratch.path(), &kernel, setting, filters)?;
     eprintln!("running the kernel suite on Linux {series}");
     let mut qemu = Command::new("qemu-system-x86_64")
         // With a thread for each CPU, one of them can run a stale translation of kernel code that
@@ -133,13 +147,8 @@ fn fetch_kernel(series: &str) -> Result<PathBuf> {
 }
 
 /// Makes the initramfs.
-fn pack(
-    scratch: &Path,
-    kernel: &Path,
-    setting: &Setting,
-    suite: &Path,
-    filters: &[String],
-) -> Result<PathBuf> {
+fn pack(scratch: &Path, kernel: &Path, setting: &Setting, filters: &[String]) -> Result<PathBuf> {
+    let suite = setting.suite("kernel")?;
     let root = scratch.join("root");
     let put = |source: &Path, target: &str| -> Result<()> {
         let target = root.join(target.trim_start_matches('/'));

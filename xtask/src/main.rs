@@ -4,14 +4,17 @@ mod analysis;
 mod apt;
 mod bench;
 mod bpf;
+mod build;
 mod circles;
 mod demo;
 mod diagnose;
 mod exports;
 mod fuzz;
 mod guest;
+mod lint;
 mod live;
 mod package;
+mod setting;
 mod shell;
 mod soak;
 mod test;
@@ -51,7 +54,7 @@ fn main() -> Result<()> {
         Task::Build { bpf: true } => bpf::update(),
         Task::Build { bpf: false } => {
             bpf::update()?;
-            println!("built {}", test::build_binary()?.display());
+            println!("built {}", build::build_binary()?.display());
             Ok(())
         }
         Task::Test(arguments) => test::run(&arguments),

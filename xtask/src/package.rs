@@ -8,8 +8,8 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::apt;
+use crate::build::build_binary;
 use crate::shell::{Run, target_dir, workspace};
-use crate::test::build_binary;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const COMPLETIONS: [(&str, &str); 3] = [

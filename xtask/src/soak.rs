@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use crate::bench::rig::{Rig, proc_field};
+use crate::setting::Setting;
 use crate::shell::{Run, as_root, is_root};
-use crate::test::Setting;
 
 /// Each makes 600 calls of `func`, on four threads and in a child.
 const LOAD: &str = "./work func,100 threads,100,4 other,50 through,20 child,100";
