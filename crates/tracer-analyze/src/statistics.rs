@@ -138,26 +138,14 @@ pub struct Statistics {
 }
 
 impl Consumer for Statistics {
-    #[inline]
+    #[inline(always)]
     fn event(&mut self, event: &Event) -> ControlFlow<()> {
         match event {
             Event::Enter(call) | Event::Point(call) => self.count(call, matches!(event, Event::Point(_))),
-            Event::Note(_, Note::Disabled { name, strategy })
-            | Event::Reminder(_, Note::Disabled { name, strategy }) => {
-                self.disablers.insert(name.clone(), strategy.clone());
-            }
-            Event::Note(_, Note::ThreadName { tid, name, .. })
-            | Event::Reminder(_, Note::ThreadName { tid, name, .. }) => self.rename(*tid, name),
             Event::Exit(call, exit) if exit.end.is_seen() => self.time(call, exit),
             Event::Tally(_, function, tally) => self.member(function).tally = *tally,
-            Event::Note(_, Note::Gap { cause: GapCause::Unarmed, .. }) => self.has_blind_spans = true,
-            Event::Note(_, Note::Gap { cause: GapCause::Waiting, .. }) => {}
-            Event::Note(_, Note::Gap { cause, .. }) => self.has_losses |= cause.hides_calls(),
-            Event::Note(time_ns, Note::Waits { threshold_ns })
-            | Event::Reminder(time_ns, Note::Waits { threshold_ns }) => {
-                self.watched_ns = threshold_ns.and(self.watched_ns.or(Some(*time_ns)))
-            }
-            Event::Note(_, Note::Stop { .. }) => (self.late_calls, self.watched_ns) = Default::default(),
+            &Event::Note(time_ns, note) => self.note(time_ns, note, false),
+            &Event::Reminder(time_ns, note) => self.note(time_ns, note, true),
             _ => {}
         }
         ControlFlow::Continue(())
@@ -219,6 +207,22 @@ impl Statistics {
         self.sums.into_iter().map(finish).collect()
     }
 
+    fn note(&mut self, time_ns: u64, note: &Note, is_reminder: bool) {
+        match note {
+            Note::Disabled { name, strategy } => _ = self.disablers.insert(name.clone(), strategy.clone()),
+            Note::ThreadName { tid, name, .. } => self.rename(*tid, name),
+            Note::Waits { threshold_ns } => {
+                self.watched_ns = threshold_ns.and(self.watched_ns.or(Some(time_ns)))
+            }
+            _ if is_reminder => {}
+            Note::Gap { cause: GapCause::Unarmed, .. } => self.has_blind_spans = true,
+            Note::Gap { cause: GapCause::Waiting, .. } => {}
+            Note::Gap { cause, .. } => self.has_losses |= cause.hides_calls(),
+            Note::Stop { .. } => (self.late_calls, self.watched_ns) = Default::default(),
+            _ => {}
+        }
+    }
+
     #[inline]
     fn count(&mut self, call: &Call, is_over: bool) {
         let member = self.member(call.function);
@@ -234,6 +238,13 @@ impl Statistics {
         let own = &mut self.sums[row].row;
         (own.recorded, own.calls) = (own.recorded + 1, own.calls + 1);
         Some(row)
+    }
+
+    /// What only the exit tells, such as the result, was not counted at the entry.
+    #[inline(never)]
+    fn group_at_exit(&mut self, call: &Call) -> Option<usize> {
+        let is_counted = self.by.of(&call.at_entry(), &self.host).is_some();
+        if is_counted { self.group(&call.at_entry()) } else { self.count_in_group(call) }
     }
 
     /// The row of a call's thread, process, host or item.
@@ -278,12 +289,7 @@ impl Statistics {
 
     #[inline]
     fn time(&mut self, call: &Call, exit: &Exit) {
-        let row = self.member(call.function).row.or_else(|| {
-            // What only the exit tells, such as the result, was not counted at the entry.
-            let is_counted = self.by.of(&call.at_entry(), &self.host).is_some();
-            if is_counted { self.group(&call.at_entry()) } else { self.count_in_group(call) }
-        });
-        let Some(row) = row else { return };
+        let Some(row) = self.member(call.function).row.or_else(|| self.group_at_exit(call)) else { return };
         let mut added_ns = self.added_ns(call, exit, row);
         if self.late_calls.matter(call)
             && !matches!(self.by, Attribute::Thread | Attribute::Process | Attribute::Host | Attribute::Error)

@@ -170,7 +170,7 @@ impl<'a> Call<'a> {
     #[inline]
     pub fn waited_ns(&self) -> [u64; 2] {
         let mut times = self.results.of(Role::Waited).map(|field| field.value.number().unwrap_or(0) as u64);
-        [(); 2].map(|()| times.next().unwrap_or(0))
+        times.next().map_or([0; 2], |blocked_ns| [blocked_ns, times.next().unwrap_or(0)])
     }
 
     /// The call of an exit, as its entry showed it.

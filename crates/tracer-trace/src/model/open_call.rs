@@ -24,7 +24,7 @@ pub struct Late {
 }
 
 /// The values of the open call at a depth.
-#[inline]
+#[inline(always)]
 pub fn values_at<'a>(calls: &[OpenCall], values: &'a [u8], depth: usize) -> Values<'a> {
     Values(&values[end_of(&calls[..depth])..calls[depth].values_end as usize])
 }
