@@ -59,11 +59,16 @@ pub struct Recording {
 }
 
 impl Recording {
-    pub fn start(command: &mut Command) -> Self {
+    /// Does not wait for tracing to begin.
+    pub fn spawn(command: &mut Command) -> Self {
         let log = tempfile::NamedTempFile::new().unwrap();
         let child =
             command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log.reopen().unwrap()).spawn().unwrap();
-        let mut recording = Self { child: Owned(child), log };
+        Self { child: Owned(child), log }
+    }
+
+    pub fn start(command: &mut Command) -> Self {
+        let mut recording = Self::spawn(command);
         wait_until("tracing begins", || {
             let has_ended = recording.child.0.try_wait().unwrap().is_some();
             let has_begun = recording.log().lines().any(|line| line.starts_with("tracing "));
