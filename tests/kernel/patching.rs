@@ -17,6 +17,10 @@ fn mappings_of(target: &Target, name: &str) -> usize {
     fs::read_to_string(format!("/proc/{}/maps", target.pid())).unwrap().matches(name).count()
 }
 
+fn guardian_of(recording: &Recording) -> String {
+    fs::read_to_string(format!("/proc/{0}/task/{0}/children", recording.pid())).unwrap().trim().to_owned()
+}
+
 /// The gap of a process says that it has been patched.
 fn wait_for_gap(sandbox: &Sandbox, gap: &str) {
     wait_until(gap, || sandbox.tracer("print").stdout.contains(gap));
@@ -148,6 +152,36 @@ fn children_new_programs_and_late_libraries_are_patched_after_a_stated_gap() {
 }
 
 #[test]
+fn a_library_that_is_loaded_only_for_a_moment_leaves_a_gap() {
+    let sandbox = Sandbox::for_work();
+    sandbox.install(&fixture("libwork.so"), "liblate.so");
+    let (mut work, recording) = attach(&sandbox, "--engine patch --probe ./liblate.so:func");
+    work.ask("borrow,./liblate.so,5");
+    wait_for_gap(&sandbox, &format!("process {} was not patched yet", work.pid()));
+    recording.stop();
+}
+
+#[test]
+fn a_visit_that_comes_before_the_report_of_a_new_program_gives_it_new_rings() {
+    let sandbox = Sandbox::for_work();
+    let mut work = sandbox.start("./work");
+    let recording = sandbox.record(&format!("--pid {} --engine patch --probe libwork:func", work.pid()));
+    sandbox.ctl("status");
+    // The daemon puts back what the guardian has taken out, before it reads any report.
+    recording.suspend();
+    wait_until("the guardian has taken the patch out", || work.ask("patched,func") == 0);
+    let call = format!("/proc/{}/syscall", guardian_of(&recording));
+    wait_until("the guardian is in ppoll again", || fs::read_to_string(&call).unwrap().starts_with("271 "));
+    work.ask("exec");
+    recording.signal(Signal::CONT);
+    wait_until("the patch is back", || work.ask("patched,func") == 1);
+    sandbox.ctl("status");
+    work.ask("func,10");
+    recording.stop();
+    assert_eq!(sandbox.report("").sum("func", "recorded"), 10);
+}
+
+#[test]
 fn the_first_calls_after_a_vfork_are_the_parent_s() {
     let sandbox = Sandbox::with("forks-O2");
     for (children, theirs) in [("--no-children", 0), ("", 10)] {
@@ -168,8 +202,9 @@ fn a_process_that_cannot_be_patched_goes_by_uprobe_and_says_why() {
         ("forbid,165", None),
         ("debugged", Some("is debugging it")),
         ("jit", Some("it makes code as it runs")),
+        ("lock", Some("it locks all of its memory")),
     ];
-    for (command, why) in &cases[..if in_guest() { 2 } else { 4 }] {
+    for (command, why) in &cases[..if in_guest() { 2 } else { cases.len() }] {
         let (sandbox, mut churn) = start_churn(command);
         let recording =
             sandbox.record(&format!("--pid {} --engine patch --probe ./churn:step_all", churn.pid()));
@@ -192,8 +227,7 @@ fn uprobes_of_another_collection_never_meet_a_patch() {
     let patching = record(by_patch);
     sandbox.tracer(by_uprobe).failed(1, &["another collection has patched"]);
     // With its guardian killed too, it leaves its patches to the next collection.
-    let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", patching.pid())).unwrap();
-    sandbox.run(&format!("kill -9 {children}")).succeeded();
+    sandbox.run(&format!("kill -9 {}", guardian_of(&patching))).succeeded();
     drop(patching);
     assert_ne!(churn.ask("all,1 changed"), 0);
 
@@ -232,6 +266,18 @@ fn noise_in_the_rings_harms_neither_the_daemon_nor_the_program() {
     recording.stop();
     assert_eq!(churn.ask("changed"), 0);
     assert!(sandbox.report("").lost() > 0);
+}
+
+#[test]
+fn noise_in_the_form_of_many_long_journals_takes_little_of_the_daemon_s_memory() {
+    let (sandbox, mut churn) = start_churn("forge,64");
+    let recording = sandbox.record(&format!("--pid {} --overhead off {STEPS}", churn.pid()));
+    assert_eq!(churn.ask("all,1 failures"), 0);
+    let status = fs::read_to_string(format!("/proc/{}/status", recording.pid())).unwrap();
+    let peak = status.split("VmHWM:").nth(1).and_then(|rest| rest.split_whitespace().next()).unwrap();
+    assert!(peak.parse::<u64>().unwrap() < 200 << 10, "{peak} KiB");
+    recording.stop();
+    sandbox.report("").assert_exact(&[("step_all", 1)]);
 }
 
 #[test]

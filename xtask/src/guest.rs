@@ -48,6 +48,8 @@ const HOST_ONLY: &[&str] = &[
     "metering::strategies_by_cost",
     "metering::the_tables_examples",
     "patching::a_hot_function",
+    "patching::a_library_that",
+    "patching::a_visit_that",
     "patching::it_needs",
     "patching::noise",
     "patching::recorded_plus_lost",

@@ -23,7 +23,7 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 use self::lane::{Books, FOREIGN, Step};
 use self::threads::Threads;
 use super::assemble::Assembler;
-use crate::source::{NewThread, State, hit, name_of};
+use crate::source::{NewThread, State, hit, name_of, tracee};
 
 /// What a hit on a stub costs the thread, a call by uprobe, and a call in the kernel.
 #[derive(Clone, Copy, Default)]
@@ -50,6 +50,8 @@ pub struct Merger {
     books: Books,
     /// By the kernel half's context, outermost first.
     foreign: FxHashMap<u32, Vec<Foreign>>,
+    /// The children of `vfork` that the last sweep found to have left their parents' memory.
+    done_borrowers: HashSet<u32>,
 }
 
 impl Merger {
@@ -284,6 +286,11 @@ impl Merger {
     /// Forgets the processes whose ends were lost, and the kernel half's contexts that are gone.
     pub fn sweep(&mut self, time_ns: u64, assembler: &mut Assembler, out: &mut impl Consumer) {
         self.foreign.retain(|&serial, _| assembler.context(serial).is_some());
+        // If the report of a `vfork`'s end was lost, the child would keep its parent's hits. It waits for a second sweep,
+        // since the report may only be on its way.
+        let done = self.threads.borrowers().filter(|&(tid, owner)| !tracee::shares_memory(tid, owner));
+        let before = std::mem::replace(&mut self.done_borrowers, done.map(|(tid, _)| tid).collect());
+        before.intersection(&self.done_borrowers).for_each(|&tid| self.threads.release_memory(tid));
         let gone: Vec<u32> =
             self.threads.pids().into_iter().filter(|pid| !assembler.processes.contains_key(pid)).collect();
         for (serial, _) in gone.into_iter().flat_map(|pid| self.threads.remove_process(pid)) {

@@ -146,6 +146,12 @@ impl Threads {
         }
     }
 
+    /// Those that have a key in another process's memory, each with that process.
+    pub fn borrowers(&self) -> impl Iterator<Item = (u32, u32)> {
+        let users = self.by_key.values().flatten().map(|tid| &self.by_id[tid].about);
+        users.filter(|own| own.pid != own.owner).map(|own| (own.tid, own.owner))
+    }
+
     fn forget(&mut self, tid: u32) -> Option<Thread> {
         self.give_up_key(tid);
         self.by_id.remove(&tid)

@@ -188,8 +188,8 @@ impl Probes {
     }
 
     /// For a process that may have made calls that no engine saw.
-    pub fn add_gap(&mut self, gap: Gap) {
-        self.arming.gaps.push(gap);
+    pub fn add_gaps(&mut self, gaps: impl IntoIterator<Item = Gap>) {
+        self.arming.gaps.extend(gaps);
     }
 
     pub fn has_leases(&self) -> bool {

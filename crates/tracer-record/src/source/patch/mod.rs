@@ -6,6 +6,7 @@
 mod census;
 mod clock;
 mod collector;
+mod member;
 mod records;
 mod ring;
 mod visit;
@@ -24,13 +25,14 @@ use tracer_text::{say, warn};
 use self::census::Census;
 use self::clock::Clock;
 use self::collector::{COUNTING_NS, Collector, RECORDING_NS};
+use self::member::Member;
 pub use self::records::WithHits;
 use self::records::{Common, lock};
 pub use self::ring::read_scribbles;
 use self::visit::{Outcome, Visit};
 use super::bpf::Probes;
 use super::tracee::{self, Function, Object, Tracee};
-use super::{Gap, Prices, Probe};
+use super::{Prices, Probe};
 use crate::clock::monotonic_ns;
 use crate::plan::{Home, Plan};
 
@@ -40,21 +42,6 @@ const RECORDER_NS: u64 = 12;
 const RETRY_INTERVAL_NS: u64 = 1_000_000_000;
 /// The kernel's report of a mapping can come after that of its process's end.
 const MEMORY_OF_ENDED_NS: u64 = 1_000_000_000;
-
-#[derive(Default)]
-struct Member {
-    has_rings: bool,
-    /// Whatever it had mapped by then has been dealt with.
-    visited_ns: u64,
-    /// Since when it may have been making calls that no engine sees.
-    missed_ns: Option<u64>,
-    /// When a visit is due.
-    due_ns: Option<u64>,
-    ended_ns: Option<u64>,
-    /// The functions that go by uprobe in it.
-    fallen: HashSet<u32>,
-    is_refused: bool,
-}
 
 pub struct Patches {
     common: Arc<Common>,
@@ -254,6 +241,7 @@ impl Patches {
                     (member.has_rings, member.missed_ns) = (false, member.missed_ns.or(Some(time_ns)));
                     let _ = self.visit(probes, plan, pid, true);
                 }
+                (kind::EXEC, Some(member)) => member.note_new_code(time_ns),
                 (kind::PROCESS_EXIT, Some(member)) => member.ended_ns = Some(time_ns),
                 _ => {}
             }
@@ -279,7 +267,7 @@ impl Patches {
             member.ended_ns.is_some_and(|ended_ns| now_ns > ended_ns + MEMORY_OF_ENDED_NS)
         };
         for (pid, mut member) in self.members.extract_if(.., is_gone) {
-            member.state_gap(probes, pid);
+            probes.add_gaps(member.take_gap(pid));
             probes.claims().release(pid);
             let mut collector = lock(&self.common.collector);
             collector.collect();
@@ -300,7 +288,7 @@ impl Patches {
         self.note_mappings(plan);
         std::mem::take(&mut self.members)
             .into_iter()
-            .for_each(|(pid, mut member)| member.state_gap(probes, pid));
+            .for_each(|(pid, mut member)| probes.add_gaps(member.take_gap(pid)));
         lock(&self.common.collector).switch_off();
         for (pid, error) in tracee::remove_patches_of(std::process::id()) {
             warn(format!(
@@ -321,11 +309,7 @@ impl Patches {
         for (time_ns, mapping) in
             mapped.iter().filter(|(_, mapping)| matchers.iter().any(|is_its| is_its(mapping)))
         {
-            if let Some(member) =
-                self.members.get_mut(&mapping.pid).filter(|own| *time_ns > own.visited_ns && !own.is_refused)
-            {
-                (member.missed_ns, member.due_ns) = (member.missed_ns.or(Some(*time_ns)), Some(0));
-            }
+            self.members.entry(mapping.pid).and_modify(|member| member.note_new_code(*time_ns));
         }
     }
 
@@ -425,20 +409,9 @@ impl Patches {
             .filter(|number| !covered.contains(number) && member.fallen.insert(*number))
             .collect();
         probes.fall_back(plan, pid, &fallen);
-        (member.has_rings, member.visited_ns, member.due_ns) = (outcome.has_rings, outcome.time_ns, None);
-        if fallen.is_empty() && (outcome.was_early || outcome.patched.is_empty()) {
-            member.missed_ns = None;
-        }
-        member.state_gap(probes, pid);
+        member.note_visit(&outcome, !fallen.is_empty());
+        probes.add_gaps(member.take_gap(pid));
         Ok(())
-    }
-}
-
-impl Member {
-    fn state_gap(&mut self, probes: &mut Probes, pid: u32) {
-        if let Some(since_ns) = self.missed_ns.take() {
-            probes.add_gap(Gap::unarmed(since_ns, format!("process {pid} was not patched yet")));
-        }
     }
 }
 

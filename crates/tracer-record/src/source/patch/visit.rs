@@ -101,6 +101,8 @@ impl Visit<'_> {
     }
 
     fn patch(&mut self, tracee: &mut Tracee) -> Result<Outcome> {
+        // It may have run a new program that has not been reported yet.
+        self.needs_rings |= !tracee::has_rings_of(self.pid, std::process::id());
         let outcome = self.survey();
         let is_due = |(index, object): &(usize, &Object)| {
             !outcome.absent.contains(index) && object.functions.iter().any(|function| function.is_wanted)

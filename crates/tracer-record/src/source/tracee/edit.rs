@@ -15,7 +15,8 @@ use tracer_symbols::arch::patch::recorder::Control;
 use tracer_symbols::arch::patch::{Jump, PAGE_SIZE, Placed, Stubs, Window};
 use tracer_symbols::processes::{Mapping, mapping};
 
-use super::stop::Tracee;
+use super::regions::mapping_at;
+use super::stop::{Thread, Tracee};
 use super::text::Text;
 use super::{journal, regions};
 
@@ -231,20 +232,33 @@ fn move_threads(tracee: &mut Tracee, moves: &[(u64, u64)]) -> Result<()> {
     Ok(())
 }
 
-pub fn mapping_at(mappings: &[(Mapping, bool)], address: u64) -> Option<&(Mapping, bool)> {
-    let found = mappings.get(mappings.partition_point(|(own, _)| own.addresses.1 <= address));
-    found.filter(|(own, _)| own.addresses.0 <= address)
+/// The parts of a thread's stacks that can hold a signal's frame.
+fn stacks_of(
+    thread: &Thread,
+    is_first: bool,
+    mappings: &[(Mapping, bool)],
+) -> impl Iterator<Item = Range<u64>> {
+    let (start, pointer) = (thread.registers.stack_pointer() & !7, thread.registers.thread_pointer() & !7);
+    // The control block of any thread but the first lies just above its stack.
+    let current = mapping_at(mappings, start).map(|(own, _)| {
+        let end = own.addresses.1.min(start + MAX_STACK_SEARCH);
+        start..if (start..end).contains(&pointer) { pointer } else { end }
+    });
+    let own = match is_first {
+        true => {
+            mappings.iter().find(|(own, _)| own.path.as_os_str() == "[stack]").map(|(own, _)| own.addresses)
+        }
+        false => mapping_at(mappings, pointer).map(|(own, _)| (own.addresses.0, pointer)),
+    };
+    // On a signal stack or in a fiber, it may have left a handler on its own stack.
+    let left = own.filter(|&(low, top)| !(low..top).contains(&start));
+    current.into_iter().chain(left.map(|(low, top)| low.max(top.saturating_sub(MAX_STACK_SEARCH))..top))
 }
 
 fn saved_addresses(tracee: &Tracee, mappings: &[(Mapping, bool)]) -> FxHashSet<u64> {
-    let stacks = tracee.threads.iter().filter_map(|thread| {
-        let start = thread.registers.stack_pointer() & !7;
-        let end = mapping_at(mappings, start)?.0.addresses.1.min(start + MAX_STACK_SEARCH);
-        // A thread's control block lies just above its stack.
-        let end =
-            Some(thread.registers.thread_pointer()).filter(|top| (start..end).contains(top)).unwrap_or(end);
-        tracee.text.read(start, (end - start) as usize)
-    });
+    let stacks =
+        tracee.threads.iter().flat_map(|thread| stacks_of(thread, thread.tid == tracee.pid, mappings));
+    let stacks = stacks.filter_map(|stack| tracee.text.read(stack.start, (stack.end - stack.start) as usize));
     let mut saved = FxHashSet::default();
     for stack in stacks {
         let words = stack.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word));

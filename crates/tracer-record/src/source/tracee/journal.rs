@@ -6,9 +6,10 @@ use tracer_symbols::arch::patch::{JUMP_SIZE, Jump};
 use tracer_symbols::processes::Mapping;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::regions::is_stubs;
+use super::regions::{is_stubs, mapping_at};
 use super::text::Text;
 
+/// Of all the journals of one process.
 const MAX_ENTRIES: u64 = 1 << 21;
 
 #[repr(C)]
@@ -55,19 +56,24 @@ pub fn read_forged(entries: &[u8]) {
 
 /// The jumps of all journals that the code holds now.
 pub fn jumps_in_place(text: &mut Text, mappings: &[(Mapping, bool)]) -> Vec<Jump> {
-    let read = |Mapping { addresses: (start, end), .. }: &Mapping| {
-        let count =
-            u64::read_from_bytes(&text.read(end - 8, 8)?).ok().filter(|&count| count <= MAX_ENTRIES)?;
-        let size = Some(size_for(count as usize)).filter(|&size| size as u64 <= end - start)?;
-        text.read(end - size as u64, size - 8)
-    };
-    let journals: Vec<_> =
-        mappings.iter().map(|(mapping, _)| mapping).filter(|own| is_stubs(own)).filter_map(read).collect();
-    journals
-        .iter()
-        .flat_map(|entries| decode(entries))
-        .filter(|jump| text.holds(jump.address, &jump.bytes))
-        .collect()
+    let (mut jumps, mut room) = (Vec::new(), MAX_ENTRIES);
+    for &(Mapping { addresses: (start, end), .. }, _) in mappings.iter().filter(|(own, _)| is_stubs(own)) {
+        let count = text.read(end - 8, 8).and_then(|bytes| u64::read_from_bytes(&bytes).ok());
+        let Some(count) =
+            count.filter(|&count| count <= room && size_for(count as usize) as u64 <= end - start)
+        else {
+            continue;
+        };
+        room -= count;
+        let size = size_for(count as usize);
+        let entries = text.read(end - size as u64, size - 8).unwrap_or_default();
+        let is_in_code =
+            |jump: &Jump| mapping_at(mappings, jump.address).is_some_and(|(_, is_code)| *is_code);
+        jumps.extend(
+            decode(&entries).filter(|jump| is_in_code(jump) && text.holds(jump.address, &jump.bytes)),
+        );
+    }
+    jumps
 }
 
 #[cfg(test)]

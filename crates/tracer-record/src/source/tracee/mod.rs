@@ -12,20 +12,25 @@ mod seccomp;
 mod stop;
 mod text;
 
+use std::collections::HashSet;
 use std::os::fd::OwnedFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use tracer_symbols::processes::{mapping, proc};
 
-pub use self::edit::{Function, Object, apply, mapping_at};
+pub use self::edit::{Function, Object, apply};
 pub use self::fitness::{check_program, wait_for_transfers};
 pub use self::journal::read_forged;
-pub use self::regions::{has_stubs, is_stubs, map_rings};
-pub use self::stop::{Tracee, supervise};
+pub use self::regions::{has_rings_of, has_stubs, is_stubs, map_rings, mapping_at};
+pub use self::stop::{Tracee, shares_memory, supervise};
 
 /// How long a removal waits for a transfer that a stop would cut short, and for another tracer to let go.
 const REMOVAL_PATIENCE: Duration = Duration::from_secs(1);
+
+/// A process that keeps its patches can go on forking, so the search for those that have them must end by itself.
+const REMOVAL_ROUNDS: usize = 4;
+const REMOVAL_LIMIT: Duration = Duration::from_secs(20);
 
 /// Shared memory that a process has mapped.
 pub struct Shared {
@@ -56,16 +61,20 @@ pub fn remove_patches(pid: u32) -> Result<()> {
 /// Removes the patches of the daemon that has, or had, this id: also from the children that have inherited them.
 /// Returns the processes that keep theirs, each with why.
 pub fn remove_patches_of(daemon: u32) -> Vec<(u32, anyhow::Error)> {
-    let (mut done, mut failures) = (Vec::new(), Vec::new());
+    let (mut done, mut failures, began) = (HashSet::new(), Vec::new(), Instant::now());
     // One may have forked before its own were removed.
-    loop {
-        let is_due =
-            |pid: &u32| !done.contains(pid) && regions::has_rings_of(*pid, daemon) && has_patches(*pid);
+    for round in 0..=REMOVAL_ROUNDS {
+        let is_due = |pid: &u32| !done.contains(pid) && has_rings_of(*pid, daemon) && has_patches(*pid);
         let pids: Vec<u32> = proc::all_pids().filter(is_due).collect();
         if pids.is_empty() {
-            return failures;
+            break;
         }
-        failures.extend(pids.iter().filter_map(|&pid| Some((pid, remove_patches(pid).err()?))));
+        let remove = |pid| match round < REMOVAL_ROUNDS && began.elapsed() < REMOVAL_LIMIT {
+            true => remove_patches(pid),
+            false => Err(anyhow!("taking them out of the other processes has taken too long")),
+        };
+        failures.extend(pids.iter().filter_map(|&pid| Some((pid, remove(pid).err()?))));
         done.extend(pids);
     }
+    failures
 }

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::{SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use tracer_symbols::arch::patch::{PAGE_SIZE, REACH};
-use tracer_symbols::processes::{Mapping, mapping};
+use tracer_symbols::processes::{Mapping, mapping, proc};
 
 use super::Shared;
 use super::stop::Tracee;
@@ -27,6 +27,11 @@ fn name_of(mapping: &Mapping) -> &[u8] {
     mapping.path.as_os_str().as_bytes().strip_prefix(b"/memfd:").unwrap_or_default()
 }
 
+pub fn mapping_at(mappings: &[(Mapping, bool)], address: u64) -> Option<&(Mapping, bool)> {
+    let found = mappings.get(mappings.partition_point(|(own, _)| own.addresses.1 <= address));
+    found.filter(|(own, _)| own.addresses.0 <= address)
+}
+
 pub fn is_stubs(mapping: &Mapping) -> bool {
     name_of(mapping) == STUBS.as_bytes()
 }
@@ -35,13 +40,14 @@ pub fn has_stubs(pid: u32) -> bool {
     mapping::read(pid).iter().any(|(mapping, _)| is_stubs(mapping))
 }
 
-pub(super) fn has_rings_of(pid: u32, daemon: u32) -> bool {
+pub fn has_rings_of(pid: u32, daemon: u32) -> bool {
     let name = format!("{RINGS}{daemon}");
     mapping::read(pid).iter().any(|(mapping, _)| name_of(mapping) == name.as_bytes())
 }
 
 /// Gives the process new rings, in place of any that it has from its parent or from an earlier collection.
 pub fn map_rings(tracee: &mut Tracee, size: usize) -> Result<Shared> {
+    ensure!(!locks_new_memory(tracee)?, "it locks all of its memory, and the rings would be locked too");
     let is_old = |(own, _): &(Mapping, bool)| {
         name_of(own).starts_with(RINGS.as_bytes()) && own.addresses.1 - own.addresses.0 == size as u64
     };
@@ -53,6 +59,16 @@ pub fn map_rings(tracee: &mut Tracee, size: usize) -> Result<Shared> {
             mmap(tracee, place.unwrap_or(0), size as u64, libc::PROT_READ | libc::PROT_WRITE, flags, number)?;
         Ok(Shared { file, address })
     })
+}
+
+/// Only a new mapping shows whether the process has asked for `mlockall(MCL_FUTURE)`.
+fn locks_new_memory(tracee: &mut Tracee) -> Result<bool> {
+    let locked = |pid| proc::status_field(&proc::live_directory(pid), "VmLck");
+    let before = locked(tracee.pid);
+    let page =
+        mmap(tracee, 0, PAGE_SIZE, libc::PROT_NONE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, u64::MAX)?;
+    let after = locked(tracee.pid);
+    tracee.syscall("munmap", libc::SYS_munmap, [page, PAGE_SIZE, 0, 0, 0, 0]).map(|_| before != after)
 }
 
 /// Where stubs of this size, and the page before them, can go: as close below the code as there is room. That is where

@@ -78,6 +78,11 @@ fn reap_threads(pid: u32) {
     }
 }
 
+pub fn shares_memory(one: u32, other: u32) -> bool {
+    // SAFETY: the call only compares.
+    unsafe { libc::syscall(libc::SYS_kcmp, one, other, KCMP_VM, 0, 0) == 0 }
+}
+
 /// For the requests that take a number.
 fn command(request: u32, tid: u32, number: i32) -> io::Result<()> {
     // SAFETY: it is given no pointer.
@@ -172,9 +177,10 @@ impl Thread {
 impl Tracee {
     /// With `patience`, it waits so long for another tracer to let go.
     pub fn stop(pid: u32, patience: Duration) -> Result<Self> {
-        // SAFETY: the call only compares.
-        let is_shared = |other: u32| unsafe { libc::syscall(libc::SYS_kcmp, pid, other, KCMP_VM, 0, 0) } == 0;
-        ensure!(!proc::parent_of(pid).is_some_and(is_shared), "it runs in its parent's memory");
+        ensure!(
+            !proc::parent_of(pid).is_some_and(|parent| shares_memory(pid, parent)),
+            "it runs in its parent's memory"
+        );
         let (mut threads, mut known, since) = (Vec::new(), Vec::new(), Instant::now());
         let mut stop_all = || loop {
             // A thread may start another before it stops.

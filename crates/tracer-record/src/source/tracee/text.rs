@@ -14,6 +14,9 @@ const SECTION_TABLE_AT: u64 = 40;
 const SECTION_COUNT_AT: u64 = 60;
 const SECTION_HEADER_SIZE: u64 = 64;
 
+/// A forged journal could name any number of pages.
+const MAX_PAGES: usize = 1 << 14;
+
 pub struct Text {
     pid: u32,
     memory: File,
@@ -35,6 +38,9 @@ impl Text {
     pub fn holds(&mut self, address: u64, bytes: &[u8]) -> bool {
         let (start, at) = (address - address % PAGE_SIZE, (address % PAGE_SIZE) as usize);
         let (own, rest) = bytes.split_at(bytes.len().min(PAGE_SIZE as usize - at));
+        if self.pages.len() >= MAX_PAGES {
+            self.forget();
+        }
         let page = match self.pages.entry(start) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(place) => {
