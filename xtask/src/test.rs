@@ -2,6 +2,8 @@
 
 use std::fs::File;
 use std::process::Command;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -61,15 +63,19 @@ impl Stage {
 pub fn run(arguments: &Arguments) -> Result<()> {
     let (_turn, filters) = (take_turn()?, &arguments.filters);
     let stages = if arguments.only.is_empty() { Stage::value_variants() } else { &arguments.only };
-    let stage = |stage, work: &dyn Fn() -> Result<()>| match stages.contains(&stage) {
-        true => timed(&format!("{stage:?}"), work),
-        false => Ok(()),
-    };
+    let has_failed = AtomicBool::new(false);
+    let stage =
+        |stage, work: &dyn Fn() -> Result<()>| match stages.contains(&stage) && !has_failed.load(Relaxed) {
+            true => timed(&format!("{stage:?}"), work).inspect_err(|_| has_failed.store(true, Relaxed)),
+            false => Ok(()),
+        };
     let prepare = || timed("Installing", || stages.iter().try_for_each(|stage| stage.prepare()));
     if stages == [Stage::Lint] {
         return prepare().and_then(|()| lint::check_form()).and_then(|()| lint::check_code());
     }
-    stage(Stage::Lint, &lint::check_form)?;
+    if stages.contains(&Stage::Lint) {
+        lint::check_form()?;
+    }
     apt::install("the C parts of the build", &["build-essential"])?;
     let (setting, ()) = beside(|| timed("Building", Setting::build), prepare)?;
     let suites = || {
@@ -83,7 +89,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         stage(Stage::Analysis, &|| {
             analysis::test(&setting, filters).and_then(|()| diagnose::test(&setting.binary, filters))
         })?;
-        stage(Stage::Exports, &|| exports::test(&setting, filters))
+        stage(Stage::Exports, &|| exports::test(&setting, filters))?;
+        stage(Stage::Guest61, &|| guest::run_suite("6.1", &setting, filters))
     };
     let checks = || {
         // On Linux this sets one thread's priority, which its commands inherit.
@@ -94,13 +101,13 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             Command::new(setting.suite("unprivileged")?).envs(setting.variables()).run()
         })
     };
-    beside(suites, checks)?;
-    let guests = [(Stage::Guest61, "6.1"), (Stage::Guest612, "6.12")];
-    let [older, newer] =
-        guests.map(|(own, series)| move |setting| stage(own, &|| guest::run_suite(series, setting, filters)));
-    // The second is the quicker.
-    let rest = || newer(&setting).and_then(|()| stage(Stage::Live, &|| live::test(&setting, filters)));
-    beside(|| older(&setting), rest).map(drop)
+    let others = || {
+        // They get a thread of their own, since a priority cannot be raised again.
+        beside(|| Ok(()), checks)?;
+        stage(Stage::Guest612, &|| guest::run_suite("6.12", &setting, filters))?;
+        stage(Stage::Live, &|| live::test(&setting, filters))
+    };
+    beside(suites, others).map(drop)
 }
 
 /// Runs the second on a thread of its own.
