@@ -186,8 +186,10 @@ fn the_first_calls_after_a_vfork_are_the_parent_s() {
     let sandbox = Sandbox::with("forks-O2");
     for (children, theirs) in [("--no-children", 0), ("", 10)] {
         let options = format!("--engine patch --system=off --probe ./forks-O2:{{leaf,after}} {children}");
-        trace(&sandbox, &format!("{options} -- ./forks-O2 spawn"))
-            .assert_exact(&[("after", 2000 + theirs), ("leaf", theirs)]);
+        let traced = sandbox
+            .tracer(&format!("{options} --probe './forks-O2:leave(by_uprobe: str)' -- ./forks-O2 spawn"));
+        assert!(!traced.succeeded().stderr.contains("cannot arm"));
+        sandbox.report("").assert_exact(&[("after", 2000 + theirs), ("leaf", theirs)]);
         assert!(!sandbox.print("").contains("tracer-stubs"));
         let parent = first(&sandbox.events(""), "enter", "after")["pid"].clone();
         let own = sandbox.report(&format!("--pid {parent}"));
@@ -237,6 +239,24 @@ fn uprobes_of_another_collection_never_meet_a_patch() {
     trapping.stop();
     assert_eq!(churn.ask("changed"), 0);
     ["", "trapped"].iter().for_each(|trace| sandbox.report(trace).assert_exact(&[("step_all", 5)]));
+}
+
+#[test]
+fn a_probe_that_needs_a_patch_s_place_is_refused_for_as_long_as_that_cannot_be_taken_out() {
+    let (sandbox, mut churn) = start_churn("faults");
+    let recording = sandbox.record(&format!("--pid {} --overhead off {STEPS}", churn.pid()));
+    let add = "ctl probe add './churn:step_six(by_uprobe: str)'";
+    churn.ask("pour");
+    for _ in 0..2 {
+        sandbox.tracer(add).failed(1, &["cannot take the patches out", "blocked in a transfer"]);
+        assert_eq!(churn.ask("all,1"), 0);
+    }
+    assert_eq!(churn.ask("drain"), 0);
+    sandbox.tracer(add).succeeded();
+    assert_eq!(churn.ask("all,1"), 0);
+    recording.stop();
+    sandbox.report("").assert_exact(&[("step_all", 3)]);
+    assert_eq!([churn.ask("changed"), churn.ask("failures")], [0, 0]);
 }
 
 #[test]

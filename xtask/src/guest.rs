@@ -49,6 +49,7 @@ const HOST_ONLY: &[&str] = &[
     "metering::the_tables_examples",
     "patching::a_hot_function",
     "patching::a_library_that",
+    "patching::a_probe_that_needs",
     "patching::a_visit_that",
     "patching::it_needs",
     "patching::noise",

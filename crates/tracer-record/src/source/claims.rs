@@ -49,19 +49,27 @@ impl Claims {
         if self.held().contains(&(key_of(file), pid)) {
             return Ok(());
         }
-        let is_free = self.lock(key_of(file), pid, libc::F_RDLCK);
-        ensure!(is_free, "another collection has patched {}\n  stop that one first", file.path.display());
+        let taken =
+            || format!("another collection has patched {}\n  stop that one first", file.path.display());
+        ensure!(self.lock(key_of(file), pid, libc::F_RDLCK), taken());
         // Looking at every process takes long, and is needless unless one has been patched since the machine started.
         let all =
             (pid.is_none() && self.file.metadata()?.len() > 0).then(proc::all_pids).into_iter().flatten();
         let is_user =
             |&pid: &u32| tracee::has_stubs(pid) && Mapping::all_of(pid).iter().any(Mapping::matcher(file));
-        for pid in pid.into_iter().chain(all).filter(is_user) {
-            if !self.held().contains(&(WHOLE_PROCESS, Some(pid))) && self.take_process(pid) {
+        let is_ours = |&pid: &u32| {
+            self.held().contains(&(WHOLE_PROCESS, Some(pid)))
+                || (tracee::runs_in_parent(pid) && tracee::has_rings_of(pid, std::process::id()))
+        };
+        for pid in pid.into_iter().chain(all).filter(is_user).filter(|pid| !is_ours(pid)) {
+            let is_taken = self.take_process(pid);
+            if is_taken {
                 let removed = tracee::remove_patches(pid);
                 self.release_process(pid);
                 removed.with_context(|| format!("process {pid} has patches that cannot be taken out"))?;
             }
+            // A child has its parent's patches before their collection has claimed the file for it.
+            ensure!(is_taken || !tracee::has_patches_in(pid, Mapping::matcher(file)), taken());
         }
         self.held().insert((key_of(file), pid));
         Ok(())

@@ -140,10 +140,13 @@ impl Source for Engines {
     }
 
     fn prepare(&mut self, plan: &Plan, change: &Change) -> Result<()> {
+        let Some(patches) = &mut self.patches else { return self.probes.prepare(plan, change) };
+        let is_metered = !change.chain.is_empty();
+        patches.make_way(&mut self.probes, plan, is_metered)?;
         self.probes.prepare(plan, change)?;
-        let Some(patches) = &mut self.patches else { return Ok(()) };
         self.probes.leave_to_patches(patches.learn(plan));
-        patches.select(&mut self.probes, plan, change.selected, !change.chain.is_empty())
+        patches.select(&mut self.probes, plan, change.selected, is_metered);
+        Ok(())
     }
 
     fn set_modes(&mut self, plan: &Plan, modes: &[(u32, Probe)]) {

@@ -21,7 +21,7 @@ pub struct Member {
     pub is_refused: bool,
     /// It has had probed code since its last visit, even if the next finds that unloaded.
     pub has_new_code: bool,
-    /// Reports lag, so the last visit may have patched code that came in this time, which no gap covers.
+    /// Reports lag, so a visit may have patched code that came in this time, which no gap covers.
     pub unreported: Range<u64>,
 }
 
@@ -39,7 +39,11 @@ impl Member {
         let is_late = has_new_uprobes || (had_code && !outcome.was_early);
         self.missed_ns = self.missed_ns.filter(|_| is_late);
         let is_covered = !is_late || self.missed_ns.is_some() || self.visited_ns == 0;
-        self.unreported = if is_covered { 0..0 } else { self.visited_ns..outcome.time_ns };
+        let Range { start, end } = self.unreported;
+        self.unreported = match is_covered {
+            true => start..end.min(self.missed_ns.unwrap_or(end)),
+            false => (if start < end { start } else { self.visited_ns })..outcome.time_ns,
+        };
         (self.has_rings, self.visited_ns, self.due_ns) = (outcome.has_rings, outcome.time_ns, None);
     }
 
@@ -77,6 +81,7 @@ mod tests {
             let mut member = Member::default();
             visit(&mut member, 10, &[], false);
             assert_eq!(visit(&mut member, 30, &[1], was_early), None);
+            assert_eq!(visit(&mut member, 35, &[1], false), None);
             member.note_new_code(20);
             assert_eq!(visit(&mut member, 40, &[1], false), gap);
             member.note_new_code(21);

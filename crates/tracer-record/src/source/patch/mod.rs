@@ -121,40 +121,46 @@ impl Patches {
         (known as u32..plan.end()).filter(|&number| self.first_hooks[number as usize].is_some()).collect()
     }
 
-    /// Patches the functions that are newly selected. Fails if a uprobe is needed where a patch cannot be taken out.
-    pub fn select(
-        &mut self,
-        probes: &mut Probes,
-        plan: &Plan,
-        selected: &[u32],
-        is_metered: bool,
-    ) -> Result<()> {
-        let own = |number: &u32| self.first_hooks[*number as usize].is_some();
-        let is_displaced = |number: &u32| {
-            !self.evicted.contains(number) && (is_metered || plan.get(*number).windows.is_empty())
-        };
-        let displaced: Vec<u32> = (1..plan.end()).filter(own).filter(is_displaced).collect();
-        let selected: BTreeSet<u32> = selected.iter().copied().filter(own).collect();
-        if is_metered && !displaced.is_empty() {
-            say("note: metering is done in the kernel, so every function goes by uprobe from now on");
-        }
-        let is_visit_due = !displaced.is_empty() || !selected.is_subset(&self.selected);
-        self.draining.extend(self.selected.difference(&selected).map(|&number| (number, monotonic_ns())));
-        self.draining.retain(|number, _| !selected.contains(number));
-        let is_recording = self.selected.iter().any(|number| displaced.binary_search(number).is_ok());
-        self.evicted.extend(&displaced);
-        self.selected = selected;
-        for pid in self.pids().into_iter().filter(|_| is_visit_due) {
+    /// Moves to uprobes the functions that a new plan or a metering chain leaves no room for. It comes before anything
+    /// else of a change, since it fails if a patch cannot be taken out.
+    pub fn make_way(&mut self, probes: &mut Probes, plan: &Plan, is_metered: bool) -> Result<()> {
+        let displaced = self.displace(plan, is_metered);
+        let is_recording = displaced.iter().any(|number| self.selected.contains(number));
+        for pid in self.pids().into_iter().filter(|_| !displaced.is_empty()) {
             self.members
                 .entry(pid)
                 .and_modify(|member| member.missed_ns = member.missed_ns.or(is_recording.then(monotonic_ns)));
-            if let Err(error) = self.visit(probes, plan, pid, false)
-                && !displaced.is_empty()
-            {
+            if let Err(error) = self.visit(probes, plan, pid, false) {
+                // In the processes that have been visited, they stay with their uprobes.
+                displaced.iter().for_each(|number| _ = self.evicted.remove(number));
                 return Err(error.context(format!("cannot take the patches out of process {pid}")));
             }
         }
         Ok(())
+    }
+
+    fn displace(&mut self, plan: &Plan, is_metered: bool) -> Vec<u32> {
+        let own = (0..).zip(&self.first_hooks).filter_map(|(number, hook)| hook.map(|_| number));
+        let displaced = own.filter(|&number| is_metered || plan.get(number).windows.is_empty());
+        let displaced: Vec<u32> = displaced.filter(|&number| self.evicted.insert(number)).collect();
+        if is_metered && !displaced.is_empty() {
+            say("note: metering is done in the kernel, so every function goes by uprobe from now on");
+        }
+        displaced
+    }
+
+    /// Patches the functions that are newly selected.
+    pub fn select(&mut self, probes: &mut Probes, plan: &Plan, selected: &[u32], is_metered: bool) {
+        self.displace(plan, is_metered);
+        let own = selected.iter().copied().filter(|&number| self.first_hooks[number as usize].is_some());
+        let selected: BTreeSet<u32> = own.collect();
+        let is_visit_due = !selected.is_subset(&self.selected);
+        self.draining.extend(self.selected.difference(&selected).map(|&number| (number, monotonic_ns())));
+        self.draining.retain(|number, _| !selected.contains(number));
+        self.selected = selected;
+        for pid in self.pids().into_iter().filter(|_| is_visit_due) {
+            let _ = self.visit(probes, plan, pid, false);
+        }
     }
 
     pub fn set_modes(&mut self, modes: &[(u32, Probe)]) {
@@ -321,8 +327,8 @@ impl Patches {
     fn objects<'a>(&self, plan: &'a Plan, pid: u32) -> Vec<Object<'a>> {
         let (member, mut objects) = (&self.members[&pid], BTreeMap::new());
         for (number, planned) in plan.all().filter(|(_, planned)| !planned.windows.is_empty()) {
-            let (Some(first_hook), Some(index)) =
-                (self.first_hooks[number as usize], object_of(plan, number))
+            let (Some(&Some(first_hook)), Some(index)) =
+                (self.first_hooks.get(number as usize), object_of(plan, number))
             else {
                 continue;
             };

@@ -130,9 +130,11 @@ pub fn apply(tracee: &mut Tracee, objects: &[&Object], control: Control) -> Resu
         mappings: &mappings,
         files: FxHashMap::default(),
     };
-    let kept: FxHashSet<&Jump> =
-        wanted.iter().flat_map(|(.., placed)| placed.iter().flat_map(|own| &own.jumps)).collect();
-    let in_place = journal::jumps_in_place(&mut tracee.text, &mappings);
+    let in_place = FxHashSet::from_iter(journal::jumps_in_place(&mut tracee.text, &mappings));
+    // A short jump is the same whichever stubs its relay leads to, and must never be left without a relay.
+    let is_whole = |own: &&Placed| own.jumps.iter().all(|jump| in_place.contains(jump));
+    let whole = wanted.iter().flat_map(|(.., placed)| placed.iter().filter(is_whole));
+    let kept: FxHashSet<&Jump> = whole.flat_map(|own| &own.jumps).collect();
     editor.take_out(tracee, in_place.iter().filter(|jump| !kept.contains(jump)))?;
     for (own, _) in mappings.iter().filter(|(own, _)| regions::is_stubs(own)) {
         let is_used = layouts.iter().flatten().any(|layout| layout.address == own.addresses.0);

@@ -17,13 +17,14 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
-use tracer_symbols::processes::{mapping, proc};
+use tracer_symbols::arch::patch::Jump;
+use tracer_symbols::processes::{Mapping, mapping, proc};
 
 pub use self::edit::{Function, Object, apply};
 pub use self::fitness::{check_program, wait_for_transfers};
 pub use self::journal::read_forged;
 pub use self::regions::{has_rings_of, has_stubs, is_stubs, map_rings, mapping_at};
-pub use self::stop::{Tracee, shares_memory, supervise};
+pub use self::stop::{Tracee, runs_in_parent, shares_memory, supervise};
 
 /// How long a removal waits for a transfer that a stop would cut short, and for another tracer to let go.
 const REMOVAL_PATIENCE: Duration = Duration::from_secs(1);
@@ -40,8 +41,15 @@ pub struct Shared {
 
 /// Whether any jump to a stub is in place, whoever made it.
 pub fn has_patches(pid: u32) -> bool {
+    has_patches_in(pid, |_| true)
+}
+
+/// Likewise, in some of its mappings.
+pub fn has_patches_in(pid: u32, is_wanted: impl Fn(&Mapping) -> bool) -> bool {
     let mappings = mapping::read(pid);
-    text::Text::open(pid).is_ok_and(|mut text| !journal::jumps_in_place(&mut text, &mappings).is_empty())
+    let is_there = |jump: &Jump| mapping_at(&mappings, jump.address).is_some_and(|(own, _)| is_wanted(own));
+    text::Text::open(pid)
+        .is_ok_and(|mut text| journal::jumps_in_place(&mut text, &mappings).iter().any(is_there))
 }
 
 /// Puts a process's code back as it is in its files. That needs nothing but the process itself.

@@ -83,6 +83,11 @@ pub fn shares_memory(one: u32, other: u32) -> bool {
     unsafe { libc::syscall(libc::SYS_kcmp, one, other, KCMP_VM, 0, 0) == 0 }
 }
 
+/// As the child of a `vfork` does.
+pub fn runs_in_parent(pid: u32) -> bool {
+    proc::parent_of(pid).is_some_and(|parent| shares_memory(pid, parent))
+}
+
 /// For the requests that take a number.
 fn command(request: u32, tid: u32, number: i32) -> io::Result<()> {
     // SAFETY: it is given no pointer.
@@ -177,10 +182,7 @@ impl Thread {
 impl Tracee {
     /// With `patience`, it waits so long for another tracer to let go.
     pub fn stop(pid: u32, patience: Duration) -> Result<Self> {
-        ensure!(
-            !proc::parent_of(pid).is_some_and(|parent| shares_memory(pid, parent)),
-            "it runs in its parent's memory"
-        );
+        ensure!(!runs_in_parent(pid), "it runs in its parent's memory");
         let (mut threads, mut known, since) = (Vec::new(), Vec::new(), Instant::now());
         let mut stop_all = || loop {
             // A thread may start another before it stops.
