@@ -78,7 +78,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     }
     apt::install("the C parts of the build", &["build-essential"])?;
     let (setting, ()) = beside(|| timed("Building", Setting::build), prepare)?;
+    // No two suites run here at once: a probe looks for its library in every process.
     let suites = || {
+        stage(Stage::Unit, &|| Command::new(setting.suite("unprivileged")?).envs(setting.variables()).run())?;
         stage(Stage::Host, &|| {
             setting
                 .as_root("kernel", &[])?
@@ -90,22 +92,19 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             analysis::test(&setting, filters).and_then(|()| diagnose::test(&setting.binary, filters))
         })?;
         stage(Stage::Exports, &|| exports::test(&setting, filters))?;
-        stage(Stage::Guest61, &|| guest::run_suite("6.1", &setting, filters))
+        stage(Stage::Guest612, &|| guest::run_suite("6.12", &setting, filters))?;
+        stage(Stage::Live, &|| live::test(&setting, filters))
     };
     let checks = || {
         // On Linux this sets one thread's priority, which its commands inherit.
         rustix::process::setpriority_process(None, LOWEST_PRIORITY)?;
         stage(Stage::Lint, &lint::check_code)?;
-        stage(Stage::Unit, &|| {
-            cargo("test --locked --workspace").run()?;
-            Command::new(setting.suite("unprivileged")?).envs(setting.variables()).run()
-        })
+        stage(Stage::Unit, &|| cargo("test --locked --workspace").run())
     };
     let others = || {
         // They get a thread of their own, since a priority cannot be raised again.
         beside(|| Ok(()), checks)?;
-        stage(Stage::Guest612, &|| guest::run_suite("6.12", &setting, filters))?;
-        stage(Stage::Live, &|| live::test(&setting, filters))
+        stage(Stage::Guest61, &|| guest::run_suite("6.1", &setting, filters))
     };
     beside(suites, others).map(drop)
 }
