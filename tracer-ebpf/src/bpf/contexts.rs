@@ -47,7 +47,10 @@ pub fn create_for(settings: &Settings, key: &ContextKey, task: Task) {
     // SAFETY: only the iterator uses it, which the daemon runs on one thread.
     let Some(draft) = DRAFT.get_ptr_mut(0).map(|draft| unsafe { &mut *draft }) else { return };
     identify(settings, draft, key, task);
-    let _ = CONTEXTS.insert(key, &*draft, BPF_NOEXIST.into());
+    // It may have passed its exit tracepoint meanwhile, and then nothing else would remove the context.
+    if CONTEXTS.insert(key, &*draft, BPF_NOEXIST.into()).is_ok() && task.is_exiting(settings) {
+        let _ = CONTEXTS.remove(key);
+    }
 }
 
 #[inline(always)]

@@ -15,7 +15,7 @@ use super::emit::{describe, emit, emit_bytes};
 use super::helpers::{ProgramContext, bounded, now, read_kernel, start_of_mapping};
 use super::hit::{Hit, build};
 use super::maps::{FUNCTIONS, NOTICES, PROCESSES, SETTINGS};
-use super::scope::membership_of;
+use super::scope::{is_listed, membership_of};
 use super::scratch::{ExecRecord, Owner, scratch};
 use super::task::{Task, member};
 use super::threads::emit_times;
@@ -49,7 +49,7 @@ fn record_of(settings: &Settings, task: Task, key: &ContextKey, kind: u8, number
 
 #[inline(never)]
 fn notify(settings: &Settings, kind: u8, pid: u32, other: u32, shares_memory: bool) {
-    if matches!(settings.scope.get(), scope::PROCESS | scope::FAMILY) {
+    if is_listed(settings) {
         let notice =
             Notice { time_ns: now(), pid, other, kind: kind.into(), shares_memory: shares_memory.into() };
         // If the ring is full, the daemon finds the change in the map of processes.
@@ -217,7 +217,7 @@ fn at_exit(program: RawTracePointContext, build: u64) {
     }
     // Two threads may both find none left alive; only one of them removes the entry.
     let shared = member(task.0, &layout.task_signal);
-    if member::<u32>(shared, &layout.signal_live) == 0 {
+    if task.has_process_ended(settings) {
         if PROCESSES.remove(pid).is_ok() && known == membership::MEMBER {
             // The others may have run on, and ended the process, since this thread began to exit.
             (record.head.kind, record.head.time_ns) = (kind::PROCESS_EXIT, now());

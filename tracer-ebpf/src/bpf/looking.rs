@@ -4,14 +4,14 @@ use aya_ebpf::bindings::task_struct;
 use aya_ebpf::helpers::generated::{bpf_copy_from_user_task, bpf_seq_write, bpf_task_pt_regs};
 use tracer_common::context::ContextKey;
 use tracer_common::system::{SYSCALL_ROWS, Schedule, about};
-use tracer_common::tables::{Settings, membership};
+use tracer_common::tables::Settings;
 
 use super::helpers::{bounded, now, number_of};
-use super::maps::{PROCESSES, SETTINGS};
+use super::maps::SETTINGS;
 use super::scratch::{Owner, Scratch, scratch};
 use super::task::{Task, member};
 use super::threads::{begin_record, end_record, switches_of};
-use super::{contexts, describe};
+use super::{contexts, describe, scope};
 
 /// `struct bpf_iter__task`. What `meta` points to begins with the file that the daemon reads.
 #[repr(C)]
@@ -71,8 +71,7 @@ fn add_schedule(settings: &Settings, task: u64, scratch: &mut Scratch) {
     if settings.system.looks_at_members.get() == 0 {
         return;
     }
-    // A full table only leaves the process's exit unrecorded.
-    let _ = PROCESSES.insert(record.thread.pid, membership::MEMBER, 0);
+    scope::admit_other(settings, Task(task), record.thread.pid);
     let [tid, pid]: [u32; 2] = member(task, &layout.task_tid);
     let key = ContextKey { pid, tid, fiber: 0 };
     if contexts::find(&key).is_none() {

@@ -14,6 +14,12 @@ pub fn membership_of(pid: u32) -> u32 {
     unsafe { PROCESSES.get(pid) }.copied().unwrap_or(0)
 }
 
+/// Whether the scope is a list of processes, which only the daemon and a member's fork add to.
+#[inline(always)]
+pub fn is_listed(settings: &Settings) -> bool {
+    matches!(settings.scope.get(), scope::PROCESS | scope::FAMILY)
+}
+
 /// The part of the scope that can change during a thread's life, so it is checked on each hit.
 #[inline(always)]
 pub fn still_holds(settings: &Settings) -> bool {
@@ -58,8 +64,7 @@ pub fn admit(settings: &Settings, holds: bool) -> bool {
         return false;
     }
     let known = membership_of(pid);
-    let listed_only = matches!(settings.scope.get(), scope::PROCESS | scope::FAMILY);
-    if !holds || (listed_only && known != membership::MEMBER) {
+    if !holds || (is_listed(settings) && known != membership::MEMBER) {
         if known == 0 {
             // A full table only leaves the process out of the budget.
             let _ = PROCESSES.insert(pid, membership::BYSTANDER, BPF_NOEXIST.into());
@@ -71,4 +76,17 @@ pub fn admit(settings: &Settings, holds: bool) -> bool {
         let _ = PROCESSES.insert(pid, membership::MEMBER, 0);
     }
     true
+}
+
+/// Notes the process of a task that the daemon has found in scope as a member. It can end at any moment, and past its
+/// exit tracepoint nothing would remove the entry.
+#[inline(never)]
+pub fn admit_other(settings: &Settings, task: Task, pid: u32) {
+    if is_listed(settings) || membership_of(pid) == membership::MEMBER {
+        return;
+    }
+    // A full table only leaves the process's exit unrecorded.
+    if PROCESSES.insert(pid, membership::MEMBER, 0).is_ok() && task.has_process_ended(settings) {
+        let _ = PROCESSES.remove(pid);
+    }
 }

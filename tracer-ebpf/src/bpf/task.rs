@@ -33,6 +33,12 @@ impl Task {
         member::<u32>(self.0, &settings.layout.task_flags) & PF_EXITING != 0
     }
 
+    /// Whether every thread of its process has begun to exit.
+    #[inline(always)]
+    pub fn has_process_ended(self, settings: &Settings) -> bool {
+        member::<u32>(member(self.0, &settings.layout.task_signal), &settings.layout.signal_live) == 0
+    }
+
     /// The thread's id in the tracer's namespace, or 0 if it has none there.
     #[inline(always)]
     pub fn tid(self, settings: &Settings) -> u32 {
