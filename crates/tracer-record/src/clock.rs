@@ -1,6 +1,7 @@
 //! The clocks that a recording goes by.
 
 use std::sync::LazyLock;
+use std::time::Duration;
 
 pub use crate::os::cpu_time_of;
 
@@ -15,4 +16,30 @@ pub fn monotonic_ns() -> u64 {
     });
     let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
     (now.tv_sec * 1_000_000_000 + now.tv_nsec - *NAMESPACE_OFFSET_NS) as u64
+}
+
+/// What recurring work takes, for the sake of a pause that is a multiple of that. One slow round says nothing, since the
+/// daemon may have been held up in it.
+#[derive(Default)]
+pub struct UsualTime {
+    last: Duration,
+}
+
+impl UsualTime {
+    /// Takes in the time of the latest round.
+    pub fn after(&mut self, latest: Duration) -> Duration {
+        latest.min(std::mem::replace(&mut self.last, latest))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn work_is_slow_only_once_it_has_been_so_twice_in_a_row() {
+        let mut usual = UsualTime::default();
+        let times = [900, 2, 700, 3, 50, 60, 55].map(|ms| usual.after(Duration::from_millis(ms)).as_millis());
+        assert_eq!(times, [0, 2, 2, 3, 3, 50, 55]);
+    }
 }

@@ -140,14 +140,20 @@ impl Launched {
         match pid_reader.read_exact(&mut pid) {
             Ok(()) => Ok(Self { pid: u32::from_ne_bytes(pid), gate, spawning, program }),
             Err(error) => {
-                Err(Self { pid: 0, gate, spawning, program }.release().err().unwrap_or(error.into()))
+                Err(Self { pid: 0, gate, spawning, program }.into_child().err().unwrap_or(error.into()))
             }
         }
     }
 
-    pub fn release(mut self) -> Result<Child> {
+    /// Lets the command go on to its `exec`. It does not wait for that, since the caller may be what the command waits for.
+    pub fn release(&self) {
         // If the child has died, `spawn` says why.
-        let _ = self.gate.write_all(&[1]);
+        let _ = (&self.gate).write_all(&[1]);
+    }
+
+    /// Waits for the `exec`. A command that has not been released gives up.
+    pub fn into_child(self) -> Result<Child> {
+        drop(self.gate);
         let spawned = self.spawning.join().map_err(|_| anyhow!("cannot start the command"))?;
         spawned.with_context(|| format!("cannot run {}", self.program.display()))
     }

@@ -1,9 +1,11 @@
-//! The calls on processes and signals that rustix leaves to the C library.
+//! Calls on processes and signals. rustix leaves most of them to the C library.
 
 use std::io;
-use std::os::fd::RawFd;
+use std::os::fd::{OwnedFd, RawFd};
 
-use rustix::process::{Pid, Signal};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
 
 /// Returns the child's id to the parent, and `None` to the child.
 ///
@@ -59,6 +61,19 @@ pub(crate) fn block_all_signals() {
 pub fn restore_default_action(signal: Signal) {
     // SAFETY: the default action runs no code of ours.
     unsafe { libc::signal(signal.as_raw(), libc::SIG_DFL) };
+}
+
+/// A descriptor that can be read once the process has ended.
+pub(crate) fn open_process(pid: u32) -> Result<OwnedFd, Errno> {
+    pidfd_open(Pid::from_raw(pid as i32).ok_or(Errno::SRCH)?, PidfdFlags::empty())
+}
+
+/// Whether all of its threads are past their exits, even if its parent has not reaped it.
+pub(crate) fn has_ended(pid: u32) -> bool {
+    match open_process(pid) {
+        Ok(process) => poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&Timespec::default())) == Ok(1),
+        Err(error) => error == Errno::SRCH,
+    }
 }
 
 /// The CPU time of all of a process's threads, in nanoseconds. `None` if there is no such process.

@@ -12,7 +12,7 @@ use tracer_symbols::{Identity, ObjectFile};
 use tracer_text::{counted, say, warn};
 
 use super::collection::Collection;
-use crate::clock::monotonic_ns;
+use crate::clock::{UsualTime, monotonic_ns};
 use crate::pipeline::{Message, Sender};
 use crate::plan::{Home, Plan};
 use crate::source::Gap;
@@ -21,7 +21,7 @@ use crate::source::engines::Engines;
 pub const MIN_INTERVAL: Duration = Duration::from_millis(250);
 /// While a container is not running, its runtime is asked this often.
 const CONTAINER_INTERVAL: Duration = Duration::from_secs(1);
-/// The pause after a look is at least this many times as long as the look took.
+/// The pause after a look is at least this many times as long as a look takes.
 const PAUSE_RATIO: u32 = 200;
 /// Nobody has asked for this very file, so less memory is risked on it.
 const MAX_NEWCOMER_SIZE: u64 = 1 << 30;
@@ -32,7 +32,9 @@ pub struct Sighting {
     /// That of the container, if it has been made anew.
     pub cgroup: Option<Cgroup>,
     began_ns: u64,
-    pub next_in: Duration,
+    /// How long the search for files took.
+    time: Duration,
+    least_pause: Duration,
 }
 
 /// It can take long on a busy host, so it runs on a thread of its own.
@@ -43,28 +45,33 @@ pub fn look(search: &Search, probes: &[ProbeSpec]) -> Sighting {
     let survey = (!objects.is_empty()).then(|| search.survey());
     let files =
         objects.into_iter().filter_map(|object| survey.as_ref()?.find(object).ok()).flatten().collect();
-    let mut next_in = MIN_INTERVAL.max(began.elapsed() * PAUSE_RATIO);
-    let mut cgroup = None;
+    let (time, mut least_pause, mut cgroup) = (began.elapsed(), MIN_INTERVAL, None);
     if let Scope::Cgroup(old @ Cgroup { container: Some(name), .. }) = &search.scope
         && old.pids().is_empty()
     {
         cgroup =
             container::cgroup_of(name).ok().filter(|new| new.path != old.path && new.directory().exists());
-        next_in = next_in.max(CONTAINER_INTERVAL).max(began.elapsed() * 10);
+        least_pause = CONTAINER_INTERVAL.max(began.elapsed() * 10);
     }
-    Sighting { files, cgroup, began_ns, next_in }
+    Sighting { files, cgroup, began_ns, time, least_pause }
 }
 
 pub struct Watcher {
     failed: HashSet<Identity>,
     /// When the last look began that left nothing to arm.
     settled_ns: u64,
+    look_time: UsualTime,
     pipeline: Sender,
 }
 
 impl Watcher {
     pub fn new(pipeline: Sender) -> Self {
-        Self { failed: HashSet::new(), settled_ns: monotonic_ns(), pipeline }
+        Self { failed: HashSet::new(), settled_ns: monotonic_ns(), look_time: UsualTime::default(), pipeline }
+    }
+
+    /// How long to wait until the next look.
+    pub fn pause_after(&mut self, sighting: &Sighting) -> Duration {
+        sighting.least_pause.max(self.look_time.after(sighting.time) * PAUSE_RATIO)
     }
 
     /// Moves the scope to a container's new cgroup.

@@ -69,11 +69,11 @@ impl Engines {
     }
 
     /// Lets a command that has been held begin, by `release`.
-    pub fn launch<T>(&mut self, plan: &Plan, pid: u32, release: impl FnOnce() -> T) -> T {
-        let Some(patches) = &mut self.patches else { return release() };
-        let mut result = None;
-        patches.launch(&mut self.probes, plan, pid, || result = Some(release()));
-        result.expect("a launch always releases its command")
+    pub fn launch(&mut self, plan: &Plan, pid: u32, release: impl FnOnce()) {
+        match &mut self.patches {
+            Some(patches) => patches.launch(&mut self.probes, plan, pid, release),
+            None => release(),
+        }
     }
 
     /// A child is patched before it gets its uprobes, so that the gap which those state covers both.

@@ -39,10 +39,9 @@ pub fn live_directory(pid: u32) -> PathBuf {
 
 /// The first thread, or if that has ended the oldest that has not.
 pub fn live_thread(pid: u32) -> Option<u32> {
-    [pid]
-        .into_iter()
-        .find(|&tid| is_live_thread(pid, tid))
-        .or_else(|| threads_of(pid).find(|&tid| is_live_thread(pid, tid)))
+    let first = || is_live_thread(pid, pid).then_some(pid);
+    // A thread that calls `exec` takes over the first one's id, and may have done so during the search.
+    first().or_else(|| threads_of(pid).find(|&tid| is_live_thread(pid, tid))).or_else(first)
 }
 
 /// Whether the thread has not begun to end.

@@ -3,13 +3,14 @@
 mod requests;
 mod start;
 
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::process::Child;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rustix::process::{Pid, PidfdFlags, Resource, Rlimit, Signal};
+use rustix::process::{Resource, Rlimit, Signal};
 use tokio::io::unix::AsyncFd;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, oneshot};
@@ -32,7 +33,7 @@ use crate::protocol::{Progress, Reply, Request};
 use crate::registry::Claim;
 use crate::source::bpf::{Guardian, Inbox};
 use crate::source::engines::Engines;
-use crate::{Config, Launched};
+use crate::{Config, Launched, os};
 
 /// How long the event loop may be silent while it arms many functions.
 const BUSY_LIMIT: Duration = Duration::from_secs(30);
@@ -80,10 +81,22 @@ pub fn record(
         .thread_stack_size(512 << 10)
         .build()?;
     runtime.block_on(async {
+        // This comes before the last trace is moved aside. If the process ends later, the run ends as usual.
+        let target = watch_target(&search.scope)?;
         let mut daemon = Daemon::start(&mut config, plan, search, guardian)?;
-        let ending = daemon.arm_and_serve(config, launched, on_ready).await;
+        let ending = daemon.arm_and_serve(config, target, launched, on_ready).await;
         daemon.finish(ending).await
     })
+}
+
+/// The process of `--pid` or of a command, and a descriptor that can be read once it has ended.
+type Target = (u32, AsyncFd<OwnedFd>);
+
+fn watch_target(scope: &Scope) -> Result<Option<Target>> {
+    let &Scope::Process { pid, .. } = scope else { return Ok(None) };
+    let pidfd = os::open_process(pid).ok().with_context(|| format!("process {pid} has ended"))?;
+    // SAFETY: it is an owned descriptor.
+    Ok(Some((pid, unsafe { AsyncFd::register(pidfd) }.map_err(std::io::Error::from)?)))
 }
 
 /// Why the event loop ended.
@@ -117,34 +130,30 @@ impl Daemon {
     async fn arm_and_serve(
         &mut self,
         config: Config,
+        mut target: Option<Target>,
         launched: Option<Launched>,
         on_ready: impl FnOnce(),
     ) -> Result<Ending> {
         let [mut interrupt, mut terminate, mut hang_up, mut writer] =
             [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup(), SignalKind::io()]
                 .map(|kind| signal(kind).expect("these signals can be caught"));
-        let mut target = match self.search.scope {
-            Scope::Process { pid, .. } => {
-                let pidfd = Pid::from_raw(pid as i32)
-                    .and_then(|pid| rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok());
-                let pidfd = pidfd.with_context(|| format!("process {pid} has ended"))?;
-                // SAFETY: it is an owned descriptor.
-                Some((pid, unsafe { AsyncFd::register(pidfd) }.map_err(std::io::Error::from)?))
-            }
-            _ => None,
-        };
         let has_target = target.is_some();
         self.arm(&config)?;
         let _ = sd_notify::notify(false, &[sd_notify::NotifyState::Ready]);
         if let Some(launched) = launched {
             self.check_in(BUSY_LIMIT);
-            self.child =
-                Some(self.collection.with_source(|engines, plan| {
-                    engines.launch(plan, launched.pid, || launched.release())
-                })?);
+            self.collection
+                .with_source(|engines, plan| engines.launch(plan, launched.pid, || launched.release()));
+            self.child = Some(launched.into_child()?);
         }
         self.search.is_before_exec = false;
         on_ready();
+        if self.is_inquiry {
+            // A wait that began earlier counts from the first look at it, which is over once a later message is answered.
+            let (reply, answer) = oneshot::channel();
+            self.pipeline.send(Message::Progress(reply));
+            answer.await.context(PIPELINE_FAILED)?;
+        }
 
         let began = Instant::now();
         let end = config.duration.map(|duration| began + duration);
@@ -152,7 +161,7 @@ impl Daemon {
         let (mut watcher, mut looking) = (Watcher::new(self.pipeline.clone()), tokio::task::JoinSet::new());
         let signalled = |signal| Ok(Ending { reason: "signal", signal: Some(signal), stopper: None });
         loop {
-            if has_target && target.is_none() && self.family_size() == 0 {
+            if has_target && target.is_none() && self.has_family_ended() {
                 return Ok(Ending { reason: "the process ended", ..Ending::default() });
             }
             self.check_in(STALL_LIMIT);
@@ -194,7 +203,7 @@ impl Daemon {
                 }
                 Some(sighting) = looking.join_next() => {
                     let mut sighting = sighting?;
-                    next_look = Instant::now() + sighting.next_in;
+                    next_look = Instant::now() + watcher.pause_after(&sighting);
                     if let Some(cgroup) = sighting.cgroup.take() {
                         watcher.follow_container(&self.collection, &mut self.search, cgroup)?;
                     }
@@ -236,6 +245,14 @@ impl Daemon {
 
     fn family_size(&self) -> usize {
         self.collection.source().probes.family().map_or(0, |pids| pids.len())
+    }
+
+    /// The last that is known may have had a child since the notices were read.
+    fn has_family_ended(&mut self) -> bool {
+        if self.family_size() == 0 {
+            self.follow_family();
+        }
+        self.family_size() == 0
     }
 
     fn follow_family(&mut self) {

@@ -12,12 +12,13 @@ use super::holding::{Process, add_holders};
 use super::parked::Looks;
 use super::reason::Blocked;
 use super::record::{registers_of, thread_of, times_of};
+use crate::clock::UsualTime;
 use crate::pipeline::Pipeline;
 use crate::syscall::object::Object;
 
 /// A wait is stated by itself once it has lasted this long, and looked for about as often.
 const LONG_WAIT_NS: u64 = 500_000_000;
-/// The pause after a look is at least this many times as long as the look took.
+/// The pause after a look is at least this many times as long as a look takes.
 const PAUSE_RATIO: u64 = 200;
 const MAX_OUTSIDERS: usize = 64;
 
@@ -30,6 +31,7 @@ pub struct Pictures {
     /// The waits that the trace has as open: by thread, how often that had left the CPU.
     stated: FxHashMap<u32, u64>,
     next_ns: u64,
+    look_time: UsualTime,
     pub(super) looks: Looks,
 }
 
@@ -47,8 +49,8 @@ impl Pipeline {
         if now_ns >= self.pictures.next_ns {
             let began = Instant::now();
             self.state_waits(now_ns, false);
-            self.pictures.next_ns =
-                now_ns + LONG_WAIT_NS.max(PAUSE_RATIO * began.elapsed().as_nanos() as u64);
+            let look_ns = self.pictures.look_time.after(began.elapsed()).as_nanos() as u64;
+            self.pictures.next_ns = now_ns + LONG_WAIT_NS.max(PAUSE_RATIO * look_ns);
         }
     }
 

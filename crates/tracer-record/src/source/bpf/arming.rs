@@ -351,11 +351,15 @@ impl Arming {
     }
 
     /// A process that has lost its first thread can have only perf links, and so only as many sites as those allow.
-    fn needs_shared_links(&self, plan: &Plan) -> bool {
+    pub fn exceeds_perf_links(&self, plan: &Plan) -> bool {
         self.kernel.attach != Attach::Perf
             && self.patched.is_empty()
-            && self.processes.values().any(|set| matches!(set.target, Target::Thread(_)))
             && user_sites(plan, &self.armed) > self.max_sites
+    }
+
+    fn needs_shared_links(&self, plan: &Plan) -> bool {
+        self.processes.values().any(|set| matches!(set.target, Target::Thread(_)))
+            && self.exceeds_perf_links(plan)
     }
 
     fn share_links(&mut self, plan: &Plan) {

@@ -14,7 +14,8 @@ use tracer_text::warn;
 
 use super::arming::Arming;
 use super::{Attach, Target};
-use crate::clock::monotonic_ns;
+use crate::clock::{UsualTime, monotonic_ns};
+use crate::os::has_ended;
 use crate::plan::Plan;
 use crate::source::Gap;
 
@@ -24,12 +25,16 @@ const UNBUDGETED_SHARE: f64 = 0.25;
 const MAX_CREDIT: Duration = Duration::from_secs(2);
 /// A process that has been without probes for longer may have run, and left, any program.
 const BRIEF_NS: u64 = 10_000_000;
+/// The first thread can also be the first to go in an exit or an `exec`. Those are over by this time.
+const LEADERLESS_NS: u64 = 500_000_000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
     Waiting,
     /// A perf link would fire for its parent's threads too, until it has memory of its own.
     WaitingForExec,
+    /// At this time it had lost its first thread. If that lasts, every process will take the traps.
+    Leaderless(u64),
     /// Its links go by this thread.
     Armed(u32),
     Refused,
@@ -55,6 +60,7 @@ pub struct Family {
     has_stray_breakpoints: bool,
     /// Clearing those costs as much as arming, so a process that forks all the time gets it only now and then.
     next_clearing: Instant,
+    clearing_time: UsualTime,
     /// How many processes have a gap.
     pub late: usize,
     has_warned: bool,
@@ -70,6 +76,7 @@ impl Family {
             listed_ns: monotonic_ns(),
             has_stray_breakpoints: false,
             next_clearing: Instant::now(),
+            clearing_time: UsualTime::default(),
             late: 0,
             has_warned: false,
         }
@@ -100,14 +107,15 @@ impl Family {
                 (kind::FORK, _) if self.children == Some(Children::Ignored) => {
                     self.has_stray_breakpoints = true
                 }
-                (kind::FORK, None) => {
+                // The kernel half's list may have told of it first.
+                (kind::FORK, None | Some(State::Waiting)) => {
                     let must_exec = shares_memory != 0 && arming.kernel.attach == Attach::Perf;
                     self.members.insert(
                         pid,
                         waiting(if must_exec { State::WaitingForExec } else { State::Waiting }, Some(other)),
                     );
                 }
-                (kind::EXEC, Some(State::WaitingForExec)) => {
+                (kind::EXEC, Some(State::WaitingForExec | State::Leaderless(_))) => {
                     self.members.entry(pid).and_modify(|member| member.state = State::Waiting);
                 }
                 // A thread that calls `exec` becomes the first.
@@ -130,6 +138,8 @@ impl Family {
         }
         let since_ns = std::mem::replace(&mut self.listed_ns, monotonic_ns());
         let mut listed = arming.kernel.tables.members();
+        // The kernel half does not follow a command before its `exec`, in which that can die.
+        listed.extract_if(.., |pid| has_ended(*pid)).for_each(|pid| arming.kernel.tables.remove_process(pid));
         listed.sort_unstable();
         for &pid in &listed {
             self.members.entry(pid).or_insert(Member { state: State::Waiting, since_ns, parent: None });
@@ -147,10 +157,14 @@ impl Family {
 
     /// Arms those that wait, the oldest first, for as long as there is credit.
     fn arm_waiting(&mut self, arming: &mut Arming, plan: &Plan) {
+        let is_due = |state| match state {
+            State::Leaderless(since_ns) => monotonic_ns() > since_ns + LEADERLESS_NS,
+            state => state == State::Waiting,
+        };
         let mut waiting: Vec<(u64, u32)> = self
             .members
             .iter()
-            .filter(|(_, member)| member.state == State::Waiting)
+            .filter(|(_, member)| is_due(member.state))
             .map(|(pid, member)| (member.since_ns, *pid))
             .collect();
         waiting.sort_unstable();
@@ -171,7 +185,8 @@ impl Family {
         let began = Instant::now();
         if self.has_stray_breakpoints && self.next_clearing <= began {
             arming.clear_inherited_breakpoints(plan);
-            (self.has_stray_breakpoints, self.next_clearing) = (false, began + began.elapsed() * 100);
+            (self.has_stray_breakpoints, self.next_clearing) =
+                (false, began + self.clearing_time.after(began.elapsed()) * 100);
         }
     }
 
@@ -188,7 +203,12 @@ impl Family {
         let state = match proc::live_thread(pid) {
             _ if !arming.is_by_process() => State::Armed(pid),
             // Its end is about to be reported.
-            None => State::Refused,
+            None => State::Waiting,
+            Some(thread)
+                if thread != pid && member.state == State::Waiting && arming.exceeds_perf_links(plan) =>
+            {
+                State::Leaderless(monotonic_ns())
+            }
             Some(thread) => {
                 let target = if thread == pid { Target::Process(pid) } else { Target::Thread(thread) };
                 match arming.add_process(plan, pid, target) {

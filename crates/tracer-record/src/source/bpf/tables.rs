@@ -161,6 +161,10 @@ impl Tables {
         self.processes.get(&pid) == Some(membership::MEMBER)
     }
 
+    pub fn remove_process(&self, pid: u32) {
+        self.processes.remove(&pid);
+    }
+
     /// Those in scope alone.
     pub fn members(&self) -> Vec<u32> {
         let is_member =
