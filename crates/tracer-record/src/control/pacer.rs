@@ -12,7 +12,7 @@ use super::cpu::CpuClock;
 use super::governor::{Clocks, Governor, SWEEP_INTERVAL_NS};
 use crate::clock::{cpu_time_of, monotonic_ns};
 use crate::source::Gap;
-use crate::source::bpf::Alarms;
+use crate::source::bpf::{Alarms, Guardian};
 use crate::source::engines::Engines;
 
 /// An unbudgeted run gets its hint once the probes have taken this long, and this share of the CPU time.
@@ -73,8 +73,8 @@ impl Pacer {
         let began = Instant::now();
         if began >= self.next_sweep {
             self.sweep(collection);
-            // With very many functions or processes, looking at them all takes time too.
-            self.next_sweep = began
+            // With very many functions or processes, looking at them all takes time too. It must leave some for the rest.
+            self.next_sweep = Instant::now()
                 + Duration::from_nanos(SWEEP_INTERVAL_NS).max(began.elapsed() * 20).min(STALL_LIMIT / 2);
         }
         let began = Instant::now();
@@ -87,9 +87,8 @@ impl Pacer {
     /// Looks at every function and process.
     pub fn sweep(&mut self, collection: &mut Collection<Engines>) {
         if let Some((cut_ns, numbers)) = collection.with_source(|engines, plan| engines.take_cut(plan)) {
-            let detail = "the daemon was stalled, so the probes were taken off to keep the budget";
-            collection.recover(&numbers, Gap::unarmed(cut_ns, detail));
-            warn(detail);
+            collection.recover(&numbers, Gap::unarmed(cut_ns, Guardian::CUT));
+            warn(Guardian::CUT);
         }
         collection.with_source(|Engines { probes, .. }, _| probes.metering.read_gauges());
         self.cpu.follow(collection.source().probes.tables.pids(), monotonic_ns());

@@ -35,6 +35,8 @@ const CUT: u8 = 3;
 struct Board {
     /// The links are cut if the daemon has not moved this on by then. Zero is never.
     deadline_ns: AtomicU64,
+    /// While they are being cut: since when.
+    cutting_ns: AtomicU64,
     /// When they were last cut, until the daemon has taken note.
     cut_ns: AtomicU64,
     /// The daemon's id, if it patches processes; otherwise 0.
@@ -75,6 +77,9 @@ impl Link {
 }
 
 impl Guardian {
+    /// The reason of the gap that a cut leaves.
+    pub const CUT: &str = "the daemon was stalled, so the probes were taken off to keep the budget";
+
     /// # Safety
     /// The process must have no other thread, since the guardian is a copy of it.
     pub unsafe fn start() -> io::Result<Self> {
@@ -113,6 +118,12 @@ impl Guardian {
     /// When the links were cut, if they have been since the last call.
     pub fn take_cut(&self) -> Option<u64> {
         Some(self.board.cut_ns.swap(0, SeqCst)).filter(|&time_ns| time_ns != 0)
+    }
+
+    /// Likewise, even if the cutting is not over. Nothing must be armed after this.
+    pub fn take_last_cut(&self) -> Option<u64> {
+        let cutting_ns = self.board.cutting_ns.load(SeqCst);
+        self.take_cut().or(Some(cutting_ns).filter(|&time_ns| time_ns != 0))
     }
 
     /// Ends the guardian, once no link is left.
@@ -164,8 +175,10 @@ fn guard(board: &Board, daemon: &OwnedFd, null: &File) -> ! {
             && now_ns > deadline_ns
             && board.deadline_ns.compare_exchange(deadline_ns, 0, SeqCst, SeqCst).is_ok()
         {
+            board.cutting_ns.store(now_ns, SeqCst);
             cut_links(board, null);
             let _ = board.cut_ns.compare_exchange(0, now_ns, SeqCst, SeqCst);
+            board.cutting_ns.store(0, SeqCst);
         }
     }
 }

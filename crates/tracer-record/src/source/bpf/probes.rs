@@ -127,6 +127,7 @@ impl Probes {
         self.family.finish(&mut self.arming, plan, notices);
         self.report_skipped_calls(plan);
         self.stop();
+        self.add_gaps(self.guardian().take_last_cut().map(|cut_ns| Gap::unarmed(cut_ns, Guardian::CUT)));
         self.arming.closer.close(std::mem::take(&mut self.tracepoints));
         sys::wait_for_running_programs();
     }
