@@ -19,14 +19,7 @@ fn a_hot_function_is_throttled_and_comes_back_while_a_rare_one_stays_exact() {
     // The debt is paid off out of CPU time, and a larger share pays faster.
     assert_eq!(sandbox.ctl("overhead 90%"), "overhead: 2% -> 90%\n");
     work.ask("spin");
-    // A window in which it is only sampled ends within a second.
-    let mut throttled_at = std::time::Instant::now();
-    wait_until("it is armed for good", || {
-        if is_throttled(&sandbox) || work.ask("trapped,func") == 0 {
-            throttled_at = std::time::Instant::now();
-        }
-        throttled_at.elapsed().as_millis() > 1200
-    });
+    wait_until("it is armed for good", || !is_throttled(&sandbox));
     sandbox.ctl("mark cooled");
     work.ask("func,10 join");
     assert_has(&recording.stop(), &["throttled 1 function"]);

@@ -23,7 +23,10 @@ impl<S: Source> Collection<S> {
             names.sort();
             names
         };
-        let throttled = self.tallies().filter(|(_, tally)| tally.throttled && tally.mode == Mode::Disarmed);
+        let throttled = self.tallies().filter(|(number, tally)| match tally.mode {
+            Mode::Disarmed => tally.throttled,
+            mode => mode == Mode::Full && self.governor.is_sampling(index_of(*number)),
+        });
         Status {
             disabled: names(|state| state.is_disabled),
             hotspots: names(|state| state.is_hotspot),

@@ -98,6 +98,11 @@ impl Governor {
         self.share.map_or(0, |_| self.accounts[index].alarm_ns)
     }
 
+    /// Whether it is recorded only for the length of a window.
+    pub fn is_sampling(&self, index: usize) -> bool {
+        self.accounts[index].standing == Standing::Sampling
+    }
+
     pub fn was_throttled(&self, index: usize) -> bool {
         self.accounts[index].was_throttled
     }
