@@ -27,7 +27,7 @@ use self::clock::Clock;
 use self::collector::{COUNTING_NS, Collector, RECORDING_NS};
 use self::member::Member;
 pub use self::records::WithHits;
-use self::records::{Common, lock};
+use self::records::{Common, Reports, lock};
 pub use self::ring::read_scribbles;
 use self::visit::{Outcome, Visit};
 use super::bpf::Probes;
@@ -67,7 +67,7 @@ impl Patches {
         let hit_ns = clock.reading_ns() + RECORDER_NS;
         let mut collector = Collector::new(Arc::clone(&probes.tables), clock, hit_ns, alarms);
         let first_hooks = vec![collector.learn(None)];
-        let common = Arc::new(Common { collector: collector.into(), mapped: Mutex::default() });
+        let common = Arc::new(Common { collector: collector.into(), reports: Mutex::default() });
         let (selected, draining, evicted, census, members, said) = Default::default();
         Ok(Self {
             common,
@@ -244,7 +244,8 @@ impl Patches {
                     }
                 }
                 (kind::EXEC, Some(member)) if time_ns > member.visited_ns => {
-                    (member.has_rings, member.missed_ns) = (false, member.missed_ns.or(Some(time_ns)));
+                    self.note_mappings(plan);
+                    self.members.entry(pid).and_modify(|member| member.note_exec(time_ns));
                     let _ = self.visit(probes, plan, pid, true);
                 }
                 (kind::EXEC, Some(member)) => member.note_new_code(time_ns),
@@ -304,7 +305,10 @@ impl Patches {
     }
 
     fn note_mappings(&mut self, plan: &Plan) {
-        let mapped = std::mem::take(&mut *lock(&self.common.mapped));
+        let Reports { mapped, replacing } = std::mem::take(&mut *lock(&self.common.reports));
+        for (time_ns, pid) in replacing {
+            self.members.entry(pid).and_modify(|member| member.note_replacing(time_ns));
+        }
         if mapped.is_empty() {
             return;
         }

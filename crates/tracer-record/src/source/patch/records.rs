@@ -14,13 +14,31 @@ const BUSY_INTERVAL: Duration = Duration::from_millis(1);
 const IDLE_INTERVAL: Duration = Duration::from_millis(4);
 /// So many hits are worth a batch.
 const BATCH_SIZE: usize = 1 << 15;
-const MAX_MAPPINGS: usize = 1 << 14;
+const MAX_REPORTS: usize = 1 << 14;
 
 /// What the event loop and the draining thread both use.
 pub struct Common {
     pub collector: Mutex<Collector>,
-    /// The code that processes have mapped of late, each with when.
-    pub mapped: Mutex<Vec<(u64, Mapping)>>,
+    pub reports: Mutex<Reports>,
+}
+
+/// What has happened to the code of processes of late, each with when.
+#[derive(Default)]
+pub struct Reports {
+    pub mapped: Vec<(u64, Mapping)>,
+    /// The processes that have begun to replace their programs.
+    pub replacing: Vec<(u64, u32)>,
+}
+
+impl Reports {
+    fn add(&mut self, record: &Record) {
+        match record {
+            _ if self.mapped.len() + self.replacing.len() >= MAX_REPORTS => {}
+            Record::Mapped(time_ns, mapping) => self.mapped.push((*time_ns, mapping.clone())),
+            &Record::Replacing(time_ns, pid) => self.replacing.push((time_ns, pid)),
+            _ => {}
+        }
+    }
 }
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -63,11 +81,8 @@ impl<R: Records> Records for WithHits<R> {
     fn drain(&mut self, receive: &mut dyn FnMut(Record)) {
         let Some(common) = &self.common else { return self.inner.drain(receive) };
         self.inner.drain(&mut |record| {
-            if let Record::Mapped(time_ns, mapping) = &record {
-                let mut mapped = lock(&common.mapped);
-                if mapped.len() < MAX_MAPPINGS {
-                    mapped.push((*time_ns, mapping.clone()));
-                }
+            if matches!(record, Record::Mapped(..) | Record::Replacing(..)) {
+                lock(&common.reports).add(&record);
             }
             receive(record)
         });
