@@ -82,3 +82,26 @@ fn a_first_thread_that_ends_during_the_collection() {
     recording.stop();
     sandbox.report("").assert_exact(&[("func", 11), ("rare", 3)]);
 }
+
+#[test]
+fn a_command_that_dies_in_its_exec_ends_the_collection() {
+    let sandbox = Sandbox::for_work();
+    // The kernel finds that the data is missing only after it has let go of the old program.
+    sandbox.run("truncate -s 4096 work").succeeded();
+    let recording = Recording::spawn(&mut sandbox.command("tracer -- ./work"));
+    assert_eq!(recording.finish().0.code(), Some(128 + Signal::SEGV.as_raw()));
+}
+
+#[test]
+fn an_exec_on_another_thread_than_the_first_slows_nobody_else() {
+    let sandbox = Sandbox::for_work();
+    let mut other = sandbox.start("./work");
+    let (mut work, recording) = attach(&sandbox, "--max-sites 1 --probe libwork:{func,rare}");
+    for round in 1..=5 {
+        work.ask("exec-aside");
+        wait_for_gaps(&sandbox, work.pid().into(), round);
+        assert_eq!((work.ask("func,2 trapped,func"), other.ask("trapped,func")), (1, 0));
+    }
+    recording.stop();
+    sandbox.report("").assert_exact(&[("func", 10)]);
+}

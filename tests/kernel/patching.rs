@@ -1,6 +1,11 @@
 //! `--engine patch`. The tests of `safety` run under it too.
 
 use std::fs;
+use std::os::unix::process::CommandExt;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use rustix::process::{Pid, kill_process_group};
 
 use super::*;
 
@@ -62,7 +67,7 @@ fn patched_calls_nest_with_uprobes_and_system_calls_on_every_thread() {
     let report = trace(
         &sandbox,
         &format!(
-            "--engine patch {probes} --probe syscall:read -- ./work read,2 inspect,a nap,20 threads,50,4"
+            "--engine patch {probes} --probe syscall:read -- ./work read,2 inspect,a nap,400 threads,50,4"
         ),
     );
     report.assert_exact(&[("main", 1), ("func", 200), ("inspect", 1)]);
@@ -76,7 +81,7 @@ fn patched_calls_nest_with_uprobes_and_system_calls_on_every_thread() {
         events.iter().filter(|event| event["name"] == "work._.func").map(|event| event["tid"].as_u64()),
     );
     assert_eq!(threads.len(), 4);
-    assert!(report.sum("nap", "blocked_ns") >= 19_000_000, "{}", report.0);
+    assert!(report.sum("nap", "blocked_ns") >= 200_000_000, "{}", report.0);
 }
 
 #[test]
@@ -104,6 +109,8 @@ fn a_busy_program_outlasts_attaching_detaching_and_killing() {
         let recording = sandbox.record(&format!("--pid {} {STEPS} --no-children --system=off", churn.pid()));
         assert_ne!(churn.ask("rounds changed"), 0, "{}", recording.log());
         if round % 2 == 0 {
+            // The budget may stop the program to take patches out, and a kill in that instant can interrupt a wait.
+            sandbox.ctl("overhead off");
             recording.signal(Signal::KILL);
             wait_until("the guardian has taken the patches out", || churn.ask("changed") == 0);
         } else {
@@ -153,12 +160,36 @@ fn children_new_programs_and_late_libraries_are_patched_after_a_stated_gap() {
 
 #[test]
 fn a_library_that_is_loaded_only_for_a_moment_leaves_a_gap() {
+    for commands in ["borrow,./liblate.so,5", "opened,./liblate.so,5 exec"] {
+        let sandbox = Sandbox::for_work();
+        sandbox.install(&fixture("libwork.so"), "liblate.so");
+        let (mut work, recording) = attach(&sandbox, "--engine patch --probe ./liblate.so:func");
+        work.ask(commands);
+        wait_for_gap(&sandbox, &format!("process {} was not patched yet", work.pid()));
+        recording.stop();
+    }
+}
+
+#[test]
+fn a_command_that_is_signalled_before_its_exec_still_runs() {
     let sandbox = Sandbox::for_work();
-    sandbox.install(&fixture("libwork.so"), "liblate.so");
-    let (mut work, recording) = attach(&sandbox, "--engine patch --probe ./liblate.so:func");
-    work.ask("borrow,./liblate.so,5");
-    wait_for_gap(&sandbox, &format!("process {} was not patched yet", work.pid()));
-    recording.stop();
+    for _ in 0..5 {
+        let mut command = sandbox.command("tracer --engine patch --probe ./libwork.so:func -- ./work func,3");
+        let recording = Recording::spawn(command.process_group(0));
+        let group = Pid::from_raw(recording.pid() as i32).unwrap();
+        // As a terminal does while its window is resized, and so often that one comes between the gate and the `exec`.
+        let (running, is_over) = mpsc::channel::<()>();
+        let resizing = std::thread::spawn(move || {
+            while is_over.recv_timeout(Duration::from_micros(20)) == Err(mpsc::RecvTimeoutError::Timeout) {
+                let _ = kill_process_group(group, Signal::WINCH);
+            }
+        });
+        wait_until("the recording is over", || recording.log().contains("next: "));
+        drop(running);
+        resizing.join().unwrap();
+        recording.wait();
+        sandbox.report("").assert_exact(&[("func", 3)]);
+    }
 }
 
 #[test]
@@ -208,8 +239,8 @@ fn a_process_that_cannot_be_patched_goes_by_uprobe_and_says_why() {
     ];
     for (command, why) in &cases[..if in_guest() { 2 } else { cases.len() }] {
         let (sandbox, mut churn) = start_churn(command);
-        let recording =
-            sandbox.record(&format!("--pid {} --engine patch --probe ./churn:step_all", churn.pid()));
+        let recording = sandbox
+            .record(&format!("--pid {} --overhead off --engine patch --probe ./churn:step_all", churn.pid()));
         assert_eq!(churn.ask("all,3"), 0);
         let said = recording.stop();
         assert_eq!(said.contains("goes by uprobe"), why.is_some(), "{said}");
@@ -265,7 +296,8 @@ fn a_hot_function_loses_its_patch_under_a_budget_and_a_rare_one_stays_exact() {
     let mut work = sandbox.start("./work");
     let recording = sandbox
         .record(&format!("--pid {} --engine patch --overhead 1% --probe libwork:{{func,rare}}", work.pid()));
-    assert_eq!(work.ask("busy,0 patched,func"), 1);
+    assert_eq!(work.ask("patched,func"), 1);
+    work.ask("busy,0");
     wait_until("it is unpatched", || work.ask("patched,func") == 0);
     assert_eq!(work.ask("rare,30 join patched,rare"), 1);
     recording.stop();

@@ -101,7 +101,7 @@ fn a_target_in_other_namespaces() {
     let mut work = Target::start(sandbox.command("unshare -m -p -f sh -c").arg(script));
     let pid = child_of(work.pid());
     let recording = sandbox.record(&format!(
-        "--pid {pid} --probe libwork:func --probe {}:other",
+        "--pid {pid} --overhead off --probe libwork:func --probe {}:other",
         sandbox.path("inside/libwork.so").display()
     ));
     work.ask("func,3 other,4");

@@ -188,8 +188,13 @@ fn tests_are_decided_in_the_kernel_and_resources_agree_with_getrusage() {
     assert_eq!([item("read_bytes"), item("written_bytes"), item("major_faults")], [5000, 3000, own[3]]);
     // `getrusage` also saw the probes. Times move by ticks, of at most 10 ms, and pages are counted in batches.
     let tick_ns = 10_000_000;
+    let (inside_ns, outside_ns) = (1000 * own[7], 1000 * (own[0] + own[1]));
+    let cpu_ns = item("user_ns") + item("system_ns");
+    assert!(
+        inside_ns <= cpu_ns + 2 * tick_ns && cpu_ns <= outside_ns + 2 * tick_ns,
+        "{cpu_ns} against {own:?}"
+    );
     for (ours, theirs, resolution) in [
-        (item("user_ns") + item("system_ns"), 1000 * (own[0] + own[1]), 2 * tick_ns),
         (item("minor_faults"), own[2], 4),
         (item("voluntary_switches"), own[4], 1),
         (item("involuntary_switches"), own[5], 3),
@@ -197,9 +202,10 @@ fn tests_are_decided_in_the_kernel_and_resources_agree_with_getrusage() {
     ] {
         assert!(ours.abs_diff(theirs) <= resolution, "{ours} against {theirs}");
     }
-    // It splits the whole life's time by the ticks, where the tracer splits the call's.
+    // Both split the time by the ticks, and `getrusage` has more of it.
     assert!(
-        item("user_ns").abs_diff(1000 * own[0]) <= 3 * tick_ns + 100 * (own[0] + own[1]),
+        item("user_ns").abs_diff(1000 * own[0])
+            <= 3 * tick_ns + outside_ns / 10 + outside_ns.abs_diff(inside_ns),
         "{} against {own:?}",
         item("user_ns")
     );

@@ -24,7 +24,8 @@ fn each_wait_says_why_on_what_and_who_ended_it() {
             *waits_of(&events, reason, "wait_for_everything").last().unwrap_or_else(|| panic!("no {reason}"));
         assert_has(wait["object"].as_str().unwrap(), &[object]);
         // A packet counts as its sender's only if it arrives within microseconds, which an emulator cannot promise.
-        if !(reason == "socket" && in_guest() && wait["woken_by"].is_null()) {
+        let is_late = wait["woken_by"]["comm"].as_str().is_none_or(|name| name.starts_with("ksoftirqd"));
+        if !(reason == "socket" && in_guest() && is_late) {
             assert_eq!(wait["woken_by"]["comm"], "releaser", "{wait}");
         }
         assert_eq!(wait["stack_cut"], false, "{wait}");
@@ -56,7 +57,14 @@ fn each_wait_says_why_on_what_and_who_ended_it() {
 #[test]
 fn stacks_are_whole_without_frame_pointers() {
     let (sandbox, mut whole, recording) = attach_whole("--system=waits,samples");
-    whole.ask("nap,3 raise,12 jit burn,300");
+    whole.ask("nap,3 raise,12 jit");
+    // A virtual CPU that is paused uses CPU time, and gives no samples.
+    let samples = || sandbox.json("ctl status")["samples"].as_u64().unwrap();
+    let before = samples();
+    wait_until("it has been sampled", || {
+        whole.ask("burn,300");
+        samples() >= before + 20
+    });
     recording.stop();
     fs::remove_file(format!("/tmp/perf-{}.map", whole.pid())).unwrap();
     let events = sandbox.events("");

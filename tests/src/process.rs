@@ -40,8 +40,9 @@ impl Finished {
 struct Owned(Child);
 
 impl Owned {
-    fn wait(&mut self) -> ExitStatus {
-        wait_until("a process ends", || self.0.try_wait().unwrap().is_some());
+    #[track_caller]
+    fn wait(&mut self, what: &str) -> ExitStatus {
+        wait_until(&format!("{what} ends"), || self.0.try_wait().unwrap().is_some());
         self.0.wait().unwrap()
     }
 }
@@ -101,18 +102,32 @@ impl Recording {
         });
     }
 
-    /// Waits for a successful end, and returns what was said on stderr.
+    /// Waits for the end, and returns what was said on stderr too.
     #[track_caller]
-    pub fn wait(mut self) -> String {
-        let status = self.child.wait();
-        assert!(status.success(), "{status}: {}", self.log());
-        self.log()
+    pub fn finish(mut self) -> (ExitStatus, String) {
+        (self.child.wait("the tracer"), self.log())
+    }
+
+    /// Likewise, for a successful end.
+    #[track_caller]
+    pub fn wait(self) -> String {
+        let (status, log) = self.finish();
+        assert!(status.success(), "{status}: {log}");
+        log
     }
 
     #[track_caller]
     pub fn stop(self) -> String {
         self.signal(Signal::INT);
         self.wait()
+    }
+}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("the tracer said:\n{}", self.log());
+        }
     }
 }
 
@@ -153,9 +168,10 @@ impl Target {
         answers.fold(0, |_, last| last)
     }
 
+    #[track_caller]
     pub fn finish(mut self) -> ExitStatus {
         drop(self.child.0.stdin.take());
-        self.child.wait()
+        self.child.wait("the target")
     }
 
     fn answer(&mut self) -> String {

@@ -279,7 +279,8 @@ fn voters_by_the_clock_and_by_readings() {
     let fits =
         |from: &u64| phases.iter().all(|phase| (phase + 100_000_000 - from) % 100_000_000 < 40_000_000);
     assert!((5..55).contains(&phases.len()), "{phases:?}");
-    assert!(phases.iter().any(fits), "{phases:?}");
+    // An entry whose thread is paused before it is written gets a later time than its vote had.
+    assert!(in_guest() || phases.iter().any(fits), "{phases:?}");
 }
 
 #[test]
