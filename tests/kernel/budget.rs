@@ -21,7 +21,8 @@ fn a_hot_function_is_throttled_and_comes_back_while_a_rare_one_stays_exact() {
     work.ask("spin");
     wait_until("it is armed for good", || !is_throttled(&sandbox));
     sandbox.ctl("mark cooled");
-    work.ask("func,10 join");
+    // Just after its return, a longer burst would get it shed again.
+    work.ask("func,3 join");
     assert_has(&recording.stop(), &["throttled 1 function"]);
     let (report, events) = (sandbox.report(""), sandbox.events(""));
     assert_eq!((report.sum("rare", "recorded"), &report.row("rare")["estimated"]), (99, &false.into()));
@@ -29,7 +30,7 @@ fn a_hot_function_is_throttled_and_comes_back_while_a_rare_one_stays_exact() {
     assert_eq!(report.row("func")["biased"], true);
     assert_eq!(report.sum("func", "unwound"), 0);
     let cooled = events.iter().position(|event| event["kind"] == "mark").unwrap();
-    assert_eq!(count(&events[cooled..], "exit", "func"), 10);
+    assert_eq!(count(&events[cooled..], "exit", "func"), 3);
     assert_eq!(events.iter().rfind(|event| event["kind"] == "throttle").unwrap()["mode"], "full");
 }
 
