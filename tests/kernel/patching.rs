@@ -124,6 +124,15 @@ fn a_busy_program_outlasts_attaching_detaching_and_killing() {
 }
 
 #[test]
+fn a_relay_that_a_handler_may_return_to_goes_once_that_has_ended() {
+    let (sandbox, mut churn) = start_churn("changed");
+    let recording = sandbox.record(&format!("--pid {} {STEPS} --overhead off", churn.pid()));
+    assert_ne!(churn.ask("cling"), 0);
+    recording.stop();
+    assert_eq!(churn.ask("changed"), 0);
+}
+
+#[test]
 fn recorded_plus_lost_is_what_happened_when_the_rings_are_full() {
     let sandbox = Sandbox::for_work();
     let (mut work, recording) = attach(&sandbox, "--engine patch --probe libwork:func --ring-size 4K");

@@ -53,6 +53,7 @@ const HOST_ONLY: &[&str] = &[
     "patching::a_hot_function",
     "patching::a_library_that",
     "patching::a_probe_that_needs",
+    "patching::a_relay_that",
     "patching::a_visit_that",
     "patching::it_needs",
     "patching::noise",

@@ -33,6 +33,9 @@ const REMOVAL_PATIENCE: Duration = Duration::from_secs(1);
 const REMOVAL_ROUNDS: usize = 4;
 const REMOVAL_LIMIT: Duration = Duration::from_secs(20);
 
+/// A relay stays while a signal's handler may return to it. Its removal is tried again after each of these pauses.
+const RELAY_PAUSES_MS: [u64; 5] = [2, 8, 30, 100, 300];
+
 /// Shared memory that a process has mapped.
 pub struct Shared {
     pub file: OwnedFd,
@@ -48,12 +51,33 @@ pub fn has_patches(pid: u32) -> bool {
 pub fn has_patches_in(pid: u32, is_wanted: impl Fn(&Mapping) -> bool) -> bool {
     let mappings = mapping::read(pid);
     let is_there = |jump: &Jump| mapping_at(&mappings, jump.address).is_some_and(|(own, _)| is_wanted(own));
-    text::Text::open(pid)
-        .is_ok_and(|mut text| journal::jumps_in_place(&mut text, &mappings).iter().any(is_there))
+    jumps_of(pid, &mappings).iter().any(is_there)
+}
+
+fn jumps_of(pid: u32, mappings: &[(Mapping, bool)]) -> Vec<Jump> {
+    text::Text::open(pid).map(|mut text| journal::jumps_in_place(&mut text, mappings)).unwrap_or_default()
+}
+
+fn has_only_relays(pid: u32) -> bool {
+    let jumps = jumps_of(pid, &mapping::read(pid));
+    !jumps.is_empty() && jumps.iter().all(|jump| jump.is_relay)
 }
 
 /// Puts a process's code back as it is in its files. That needs nothing but the process itself.
 pub fn remove_patches(pid: u32) -> Result<()> {
+    remove_jumps(pid)?;
+    // Nothing else leads to a relay that outlasts this, so it does no harm.
+    for pause_ms in RELAY_PAUSES_MS.into_iter().take_while(|_| has_only_relays(pid)) {
+        std::thread::sleep(Duration::from_millis(pause_ms));
+        // Another collection may have patched it meanwhile.
+        if !has_only_relays(pid) || remove_jumps(pid).is_err() {
+            break;
+        }
+    }
+    Ok(())
+}
+
+fn remove_jumps(pid: u32) -> Result<()> {
     let mut outcome = Ok(());
     if has_patches(pid) {
         let remove = || {
