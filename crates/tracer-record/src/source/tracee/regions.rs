@@ -10,12 +10,13 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate};
-use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 use tracer_symbols::arch::patch::{PAGE_SIZE, REACH};
 use tracer_symbols::processes::{Mapping, mapping, proc};
 
 use super::Shared;
 use super::stop::Tracee;
+use crate::os::open_process;
 
 const STUBS: &str = "tracer-stubs";
 /// The daemon's id follows.
@@ -112,8 +113,7 @@ fn with_memory_file<T>(
     name: &str,
     work: impl FnOnce(&mut Tracee, u64, OwnedFd) -> Result<T>,
 ) -> Result<T> {
-    let process =
-        pidfd_open(Pid::from_raw(tracee.pid as i32).context("no such process")?, PidfdFlags::empty())?;
+    let process = open_process(tracee.pid)?;
     let (name, flags) = (tracee.put_text(name)?, libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING);
     let number = tracee.syscall("memfd_create", libc::SYS_memfd_create, [name, flags.into(), 0, 0, 0, 0])?;
     let result = pidfd_getfd(&process, number as i32, PidfdGetfdFlags::empty())
