@@ -115,7 +115,7 @@ fn a_thread_s_time_adds_up_and_a_quota_is_told_from_a_busy_cpu() {
         ["elapsed_ns", "running_ns", "runnable_ns", "blocked_ns"]
             .map(|part| report["threads"][0][part].as_u64().unwrap());
     assert!((running_ns + runnable_ns + blocked_ns).abs_diff(elapsed_ns) <= elapsed_ns / 50, "{report}");
-    assert!(running_ns >= 75_000_000 && runnable_ns >= 300_000_000 && blocked_ns >= 30_000_000, "{report}");
+    assert!(running_ns >= 95_000_000 && runnable_ns >= 300_000_000 && blocked_ns >= 30_000_000, "{report}");
     assert!(!waits_of(&sandbox.events(""), "cpu_quota", "burn").is_empty());
 }
 
